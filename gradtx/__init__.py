@@ -1,0 +1,121 @@
+"""Composable gradient transformations for PyTorch."""
+
+from typing import TYPE_CHECKING
+
+from gradtx import schedules
+from gradtx.core import (
+    Entries,
+    Hyperparameter,
+    Output,
+    Schedule,
+    Transform,
+    apply_updates,
+    chain,
+    each_tensor,
+    eval_params,
+    factory,
+    metrics,
+    norm,
+    once,
+    per_tensor,
+    rms,
+    safe_sqrt,
+    stage,
+    within,
+)
+from gradtx.transforms.accumulation import accumulate
+from gradtx.transforms.adafactor import adafactor, scale_by_factored_rms, scale_by_relative_step
+from gradtx.transforms.adam import adamw, clip_by_update_rms, scale_by_adam, scale_by_rms, stable_adamw
+from gradtx.transforms.averaging import average_weights
+from gradtx.transforms.cautious import cautious
+from gradtx.transforms.clipping import (
+    adaptive_grad_clip,
+    clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+    clip_by_norm_history,
+)
+from gradtx.transforms.lion import lion, scale_by_lion
+from gradtx.transforms.masking import freeze, mask_zero_grads
+from gradtx.transforms.momentum import ema, sgd, trace
+from gradtx.transforms.muon import muon, orthogonalize
+from gradtx.transforms.partition import partition
+from gradtx.transforms.precision import kahan, with_state_dtype
+from gradtx.transforms.recording import record, record_params, record_state
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_param_rms
+from gradtx.transforms.schedule_free import schedule_free, schedule_free_adamw
+from gradtx.transforms.skipping import skip_nonfinite, skip_on_spike
+
+if TYPE_CHECKING:
+    from gradtx_adapters import Optimizer
+
+__all__ = [
+    "Entries",
+    "Hyperparameter",
+    "Optimizer",
+    "Output",
+    "Schedule",
+    "Transform",
+    "accumulate",
+    "adafactor",
+    "adamw",
+    "adaptive_grad_clip",
+    "add_decayed_weights",
+    "apply_updates",
+    "average_weights",
+    "cautious",
+    "chain",
+    "clip",
+    "clip_by_block_rms",
+    "clip_by_global_norm",
+    "clip_by_norm_history",
+    "clip_by_update_rms",
+    "each_tensor",
+    "ema",
+    "eval_params",
+    "factory",
+    "freeze",
+    "kahan",
+    "lion",
+    "mask_zero_grads",
+    "metrics",
+    "muon",
+    "norm",
+    "once",
+    "orthogonalize",
+    "partition",
+    "per_tensor",
+    "record",
+    "record_params",
+    "record_state",
+    "rms",
+    "safe_sqrt",
+    "scale_by_adam",
+    "scale_by_factored_rms",
+    "scale_by_lion",
+    "scale_by_lr",
+    "scale_by_param_rms",
+    "scale_by_relative_step",
+    "scale_by_rms",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedules",
+    "sgd",
+    "skip_nonfinite",
+    "skip_on_spike",
+    "stable_adamw",
+    "stage",
+    "trace",
+    "with_state_dtype",
+    "within",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The adapter imports this package, so it is loaded only when it is asked for.
+        if name == "Optimizer":
+            from gradtx_adapters import Optimizer
+
+            return Optimizer
+        raise AttributeError(f"module 'gradtx' has no attribute {name!r}")

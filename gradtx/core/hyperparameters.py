@@ -1,0 +1,146 @@
+"""Numeric settings: their valid ranges, their schedules, and how a step's value is chosen."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.calls import Built
+
+
+class Schedule(Built):
+    """A value that is a function of the number of steps taken. `gradtx.schedules` builds them."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], low: float, peak: float) -> None:
+        self.function, self.low, self.peak = function, low, peak
+
+    def __call__(self, count: int | Tensor) -> Tensor:
+        """The value after `count` steps."""
+        return self.function(count if isinstance(count, Tensor) else torch.tensor(count, dtype=torch.float64))
+
+
+Scalar: TypeAlias = float | Tensor
+Hyperparameter: TypeAlias = float | Tensor | Schedule
+
+
+class Interval:
+    """A range of numbers, written as in mathematics: "[0, 1)"."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self.low, self.high = map(float, text[1:-1].split(","))
+            self.has_low, self.has_high = {"[": True, "(": False}[text[0]], {"]": True, ")": False}[text[-1]]
+        except (ValueError, KeyError):
+            raise ValueError(f'An interval looks like "[0, 1)" or "(0, inf]", but got {text!r}.') from None
+        self.text = text
+
+    def check(self, name: str, value: object) -> float:
+        if not isinstance(value, float) and (isinstance(value, bool) or not isinstance(value, Real)):
+            raise TypeError(f"{name} must be a number in {self.text}, but is {value!r}.")
+        number = float(value)
+        above = number >= self.low if self.has_low else number > self.low
+        below = number <= self.high if self.has_high else number < self.high
+        if not (above and below):
+            raise ValueError(f"{name} must be in {self.text}, but is {value!r}.")
+        return number
+
+
+@dataclass(frozen=True)
+class Bounded:
+    value: Any
+    interval: Interval
+    length: int | None
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def within(value: Hyperparameter | Sequence[Hyperparameter], interval: str, length: int | None = None) -> Bounded:
+    """Give a hyperparameter a valid range, which is checked now and on every step.
+
+    Args:
+        value: The default.
+        interval: The range, such as "[0, 1)" or "(0, inf]".
+        length: The number of values, for a tuple such as `betas`.
+    """
+    return Bounded(value, Interval(interval), length)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    """Refuse a setting that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def is_numeric(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and all(map(is_numeric, value))
+    return isinstance(value, Bounded | Real | Tensor | Schedule) and not isinstance(value, bool)
+
+
+class Knob:
+    """One hyperparameter of one stage.
+
+    A step sees it as a tuple of scalars: its numbers and then, if it is scheduled, a flag that is 1 when the
+    call gave the value, which the schedule must then leave alone.
+    """
+
+    def __init__(self, name: str, given: Any) -> None:
+        if not isinstance(given, Bounded):
+            given = within(given, "[-inf, inf]", len(given) if isinstance(given, tuple | list) else None)
+        self.name, self.interval, self.length = name, given.interval, given.length
+        elements = self._elements(name, given.value)
+        self.schedules = tuple(each if isinstance(each, Schedule) else None for each in elements)
+        self.scheduled = any(self.schedules)
+        self.width = len(elements) + self.scheduled
+        for each in elements:
+            if isinstance(each, Schedule):
+                self.interval.check(f"The lowest value of the schedule for {name}", each.low)
+                Interval("(0, inf)").check(f"The peak of the schedule for {name}", each.peak)
+            elif callable(each):
+                raise TypeError(f"{name} is a plain function. Wrap it with gradtx.schedules.custom(function, peak).")
+        peaks = tuple(self._checked(name, each.peak if isinstance(each, Schedule) else each) for each in elements)
+        self.default: Any = peaks if self.length else peaks[0]
+
+    def scalars(self, key: str, value: Any, from_call: bool = False) -> tuple[Scalar, ...]:
+        """Check `value`, which was given under the name `key`, and return the step's scalars."""
+        numbers = tuple(self._checked(key, each) for each in self._elements(key, value))
+        return (*numbers, float(from_call)) if self.scheduled else numbers
+
+    def _elements(self, key: str, value: Any) -> tuple[Any, ...]:
+        if self.length is None:
+            return (value,)
+        if not isinstance(value, Sequence) or len(value) != self.length:
+            raise ValueError(f"{key} must hold {self.length} numbers, but is {value!r}.")
+        return tuple(value)
+
+    def _checked(self, key: str, value: Any) -> Scalar:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"{key} must be one number, but has shape {tuple(value.shape)}.")
+            return value
+        if isinstance(value, Schedule):
+            raise TypeError(f"{key} is a schedule. Give it to the transform; a group or a call takes a number.")
+        # Comparing a float would make torch.compile specialise on it.
+        return value if torch.compiler.is_compiling() else self.interval.check(key, value)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A knob in its place in a chain."""
+
+    knob: Knob
+    key: str  # In param groups and calls.
+    full_name: str  # `<stage>.<name>`
+    is_shared: bool  # Whether a rule that runs once a step reads it, so that groups cannot differ.
+
+    def choose(self, call: Mapping[str, Any], group: Mapping[str, Any]) -> tuple[Scalar, ...]:
+        """A call's value beats a group's, which beats the default."""
+        for key in (self.full_name, self.key):
+            if key in call:
+                return self.knob.scalars(key, call[key], from_call=True)
+        key = self.full_name if self.full_name in group else self.key
+        return self.knob.scalars(key, group.get(key, self.knob.default))

@@ -1,0 +1,144 @@
+"""Rules: the functions that a stage is made of, with what each declares about itself."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor
+
+from gradtx.core.totals import PARTS
+
+Entries: TypeAlias = dict[str, Tensor]
+Function: TypeAlias = Callable[..., Any]
+
+
+@dataclass
+class Output:
+    """What a rule returns when `(update, state)` is not enough. Whatever it leaves out stays as it was.
+
+    Attributes:
+        update: The tensor's new update.
+        state: The state entries that change.
+        values: The offers, totals and metrics that the rule declared, by name.
+        open: For a gate, a boolean tensor that is true where the later rules may act.
+        inputs: From a `once` rule, step inputs that replace the caller's for the later rules.
+    """
+
+    update: Tensor | None = None
+    state: Entries = field(default_factory=dict)
+    values: Entries = field(default_factory=dict)
+    open: Tensor | None = None
+    inputs: Entries = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Function
+    per_tensor: bool
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    takes_any: bool
+    offers: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    totals: Mapping[str, str] = field(default_factory=dict)
+    gate: str | None = None
+    always: bool = False
+    final: bool = False
+    hint: str = ""
+
+    def takes(self, keyword: str) -> bool:
+        return self.takes_any or keyword in self.required or keyword in self.optional
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+def each_tensor(
+    *,
+    offers: Iterable[str] = (),
+    totals: Mapping[str, str] | None = None,
+    metrics: Iterable[str] = (),
+    gate: Literal["elements", "tensor"] | None = None,
+    always: bool = False,
+    final: bool = False,
+) -> Callable[[Function], Rule]:
+    """Decorate a rule `(state, grad, param, **keywords)` that runs on each tensor and returns an `Output`.
+
+    Args:
+        offers: Values that later rules get, for the same tensor, by naming them as keywords.
+        totals: Values that are reduced over all elements of all tensors and ranks, and then offered. Each
+            name maps to "sum", "mean", "norm", "rms", "max" or "min".
+        metrics: Values to report. One that is not a total is a scalar for each tensor, and is named
+            `<name>/<parameter>`, or by putting the parameter in place of a `{}` in its name.
+        gate: Whether `Output.open` gates single "elements" or the whole "tensor".
+        always: Run for a tensor with no gradient too (it gets zeros), and let no element gate hold the state.
+        final: The rule takes the update for the one that is applied, so only a final rule may change it later.
+    """
+    _check_choice("gate", gate, (None, "elements", "tensor"))
+    for name, kind in (totals or {}).items():
+        _check_choice(f"The total {name!r}", kind, tuple(PARTS))
+
+    def declare(function: Function) -> Rule:
+        keywords = signature_keywords(function, ("state", "grad", "param"))
+        return Rule(function, True, *keywords, names(offers), names(metrics), dict(totals or {}), gate, always, final)
+
+    return declare
+
+
+def once(
+    *,
+    offers: Iterable[str] = (),
+    metrics: Iterable[str] = (),
+    gate: Literal["skip", "wait"] | None = None,
+    inputs: Iterable[str] = (),
+    optional_inputs: Iterable[str] = (),
+    hint: str = "",
+) -> Callable[[Function], Rule]:
+    """Decorate a rule `(state, **keywords)` that runs once a step, on the stage's shared state.
+
+    Args:
+        offers: Values that later rules get by naming them as keywords.
+        metrics: Scalars to report.
+        gate: `Output.open` gates the whole step. A closed "skip" gate counts as `skipped`; a "wait" gate does not.
+        inputs: Required step inputs beyond those in the signature, for a function that takes `**keywords`.
+        optional_inputs: The same, for inputs that a step may lack.
+        hint: Advice for the error that a missing input raises.
+    """
+    _check_choice("gate", gate, (None, "skip", "wait"))
+
+    def declare(function: Function) -> Rule:
+        required, optional, takes_any = signature_keywords(function, ("state",))
+        required, optional = required + names(inputs), optional + names(optional_inputs)
+        return Rule(function, False, required, optional, takes_any, names(offers), names(metrics), gate=gate, hint=hint)
+
+    return declare
+
+
+def names(given: Iterable[str]) -> tuple[str, ...]:
+    """A tuple of distinct names. A bare string is one name, not its letters."""
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+
+
+def signature_keywords(
+    function: Function, positional: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+    """The required and the optional arguments that follow `positional`, and whether any keyword is accepted."""
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind_partial(*positional).arguments
+    except TypeError:
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"{name} must take ({', '.join(positional)}), but takes {signature}.") from None
+    rest = [each for each in signature.parameters.values() if each.name not in bound]
+    named = [each for each in rest if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    return (
+        tuple(each.name for each in named if each.default is each.empty),
+        tuple(each.name for each in named if each.default is not each.empty),
+        any(each.kind is each.VAR_KEYWORD for each in rest),
+    )
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but is {value!r}.")

@@ -1,0 +1,104 @@
+"""Schedules for any hyperparameter. They run on the device, from a count in the stage's own state.
+
+The first step sees count 0, as in Optax and `transformers`.
+
+>>> lr = gx.schedules.cosine(1e-3, steps=100, warmup_steps=10)
+>>> [round(lr(count).item(), 6) for count in (0, 10, 55, 100)]
+[0.0, 0.001, 0.0005, 0.0]
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx.core.calls import factory
+from gradtx.core.hyperparameters import Interval, Schedule, check_count
+
+__all__ = ["cosine", "custom", "inverse_sqrt", "join", "linear", "warmup", "warmup_stable_decay"]
+
+_VALUE = Interval("[0, inf)")
+
+
+@factory
+def custom(function: Callable[[Tensor], Tensor], peak: float) -> Schedule:
+    """A schedule from a function of the count, a 0-dim float tensor. `peak` is the value that groups show."""
+    return Schedule(function, _VALUE.check("peak", peak), peak)
+
+
+@factory
+def linear(start: float, end: float, steps: int) -> Schedule:
+    """Move evenly from `start` to `end` in `steps` steps, and stay there."""
+    return _ramp(start, end, steps, lambda progress: progress)
+
+
+@factory
+def warmup(peak: float, steps: int, start: float = 0.0) -> Schedule:
+    """Rise evenly from `start` to `peak` in `steps` steps, and stay there."""
+    return linear(start, _VALUE.check("peak", peak), steps)
+
+
+@factory
+def cosine(peak: float, steps: int, end: float = 0.0, warmup_steps: int = 0) -> Schedule:
+    """Warm up from 0, then fall along half a cosine to reach `end` at `steps`, which includes the warm-up."""
+    check_count("warmup_steps", warmup_steps, 0)
+    check_count("steps", steps, warmup_steps + 1)
+    _VALUE.check("peak", peak)
+    decay = _ramp(peak, end, steps - warmup_steps, lambda progress: (1 - torch.cos(math.pi * progress)) / 2)
+    return _after_warmup(decay, peak, warmup_steps)
+
+
+@factory
+def inverse_sqrt(peak: float, warmup_steps: int) -> Schedule:
+    """Warm up from 0, then follow `peak * sqrt(warmup_steps / count)`."""
+    check_count("warmup_steps", warmup_steps, 1)
+    decay = Schedule(lambda count: peak * (warmup_steps / (count + warmup_steps)).sqrt(), 0.0, peak)
+    return _after_warmup(decay, peak, warmup_steps)
+
+
+@factory
+def warmup_stable_decay(
+    peak: float, warmup_steps: int, stable_steps: int, decay_steps: int, end: float = 0.0
+) -> Schedule:
+    """Warm up from 0, stay at `peak`, then fall evenly to `end`."""
+    check_count("warmup_steps", warmup_steps, 0)
+    check_count("stable_steps", stable_steps, 0)
+    check_count("decay_steps", decay_steps, 1)
+    decay = linear(_VALUE.check("peak", peak), end, decay_steps)
+    return _after_warmup(join([peak, decay], [stable_steps]) if stable_steps else decay, peak, warmup_steps)
+
+
+@factory
+def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Schedule:
+    """Switch to the next schedule at each boundary. Each counts from its own start; a number is a constant."""
+    if len(boundaries) != len(schedules) - 1:
+        raise ValueError(f"boundaries must hold {len(schedules) - 1} counts, but is {boundaries!r}.")
+    for previous, boundary in itertools.pairwise([0, *boundaries]):
+        check_count("The next of the boundaries", boundary, previous + 1)
+    pieces = [each if isinstance(each, Schedule) else linear(each, each, 1) for each in schedules]
+    later = list(zip(boundaries, pieces[1:], strict=True))
+
+    def value(count: Tensor) -> Tensor:
+        result = pieces[0].function(count)
+        for boundary, piece in later:
+            result = torch.where(count >= boundary, piece.function((count - boundary).clamp(min=0)), result)
+        return result
+
+    return Schedule(value, min(piece.low for piece in pieces), max(piece.peak for piece in pieces))
+
+
+def _ramp(start: float, end: float, steps: int, ease: Callable[[Tensor], Tensor]) -> Schedule:
+    check_count("steps", steps, 1)
+    low, peak = sorted([_VALUE.check("start", start), _VALUE.check("end", end)])
+
+    def value(count: Tensor) -> Tensor:
+        share = ease((count / steps).clamp(max=1))
+        return start * (1 - share) + end * share
+
+    return Schedule(value, low, peak)
+
+
+def _after_warmup(schedule: Schedule, peak: float, warmup_steps: int) -> Schedule:
+    return join([warmup(peak, warmup_steps), schedule], [warmup_steps]) if warmup_steps else schedule

@@ -1,0 +1,1 @@
+"""The transforms that ship with gradtx, one behaviour to a file."""

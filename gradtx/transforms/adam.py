@@ -1,0 +1,150 @@
+"""Adam, AdamW and StableAdamW."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx.core import (
+    Entries,
+    Hyperparameter,
+    Output,
+    Schedule,
+    Transform,
+    chain,
+    each_tensor,
+    factory,
+    per_tensor,
+    safe_sqrt,
+    within,
+)
+from gradtx.core.numerics import clip_factor, widen
+from gradtx.transforms.precision import with_state_dtype
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scaled
+
+Betas = Sequence[Hyperparameter]
+
+
+def zero_step(param: Tensor) -> Tensor:
+    return param.new_zeros((), dtype=torch.int64)
+
+
+def _average_square(exp_avg_sq: Tensor, grad: Tensor, beta: Tensor) -> Tensor:
+    return beta * exp_avg_sq + (1 - beta) * grad * grad
+
+
+def _debiasing(beta: Tensor, step: Tensor) -> Tensor:
+    return 1 / (1 - beta**step)
+
+
+def _denominator(exp_avg_sq: Tensor, beta: Tensor, step: Tensor, eps: Tensor) -> Tensor:
+    return safe_sqrt(exp_avg_sq) * _debiasing(beta, step).sqrt() + eps
+
+
+@factory
+def scale_by_adam(
+    betas: Betas = (0.9, 0.999), eps: Hyperparameter = 1e-8, amsgrad: bool = False, *, offer_rms: bool = False
+) -> Transform:
+    """Replace the gradient by `m_hat / (sqrt(v_hat) + eps)`. Kingma and Ba 2015, arXiv:1412.6980.
+
+    Args:
+        betas: The shares of the old averages, of the gradient and of its square, that are kept.
+        eps: Keeps the denominator from zero.
+        amsgrad: Divide by the largest second moment so far.
+        offer_rms: Offer `update_rms = sqrt(mean(g^2 / max(v_hat, eps^2)))` to `clip_by_update_rms`.
+    """
+
+    def init(param: Tensor) -> Entries:
+        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
+        return {"step": zero_step(param)} | dict.fromkeys(moments, torch.zeros_like(param))
+
+    @each_tensor(offers=["update_rms"] if offer_rms else [])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, betas: tuple[Tensor, Tensor], eps: Tensor) -> Output:
+        beta1, beta2 = betas
+        step = state["step"] + 1
+        first = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        second = _average_square(state["exp_avg_sq"], grad, beta2)
+        new = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+        if amsgrad:
+            second = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
+        output = Output(first * _debiasing(beta1, step) / _denominator(second, beta2, step, eps), new)
+        if offer_rms:
+            floor = eps.square().clamp(min=torch.finfo(grad.dtype).tiny)
+            # Dividing first keeps a huge gradient from making inf / inf.
+            ratios = grad / (second * _debiasing(beta2, step)).clamp(min=floor) * grad
+            output.values["update_rms"] = safe_sqrt(widen(ratios).mean())
+        return output
+
+    return per_tensor("scale_by_adam", update, init, betas=within(betas, "[0, 1)", 2), eps=within(eps, "[0, inf)"))
+
+
+@factory
+def scale_by_rms(beta2: Hyperparameter = 0.999, eps: Hyperparameter = 1e-8) -> Transform:
+    """Replace the gradient by `g / (sqrt(v_hat) + eps)`: Adam with no first moment."""
+
+    def init(param: Tensor) -> Entries:
+        return {"step": zero_step(param), "exp_avg_sq": torch.zeros_like(param)}
+
+    def update(state: Entries, grad: Tensor, param: Tensor, *, beta2: Tensor, eps: Tensor) -> tuple[Tensor, Entries]:
+        step, second = state["step"] + 1, _average_square(state["exp_avg_sq"], grad, beta2)
+        return grad / _denominator(second, beta2, step, eps), {"step": step, "exp_avg_sq": second}
+
+    return per_tensor("scale_by_rms", update, init, beta2=within(beta2, "[0, 1)"), eps=within(eps, "[0, inf)"))
+
+
+@factory
+def clip_by_update_rms() -> Transform:
+    """Divide each tensor's update by `max(1, update_rms)`, which `scale_by_adam(offer_rms=True)` offers."""
+
+    @each_tensor(offers=["rate"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, update_rms: Tensor, rate: Tensor) -> Output:
+        return scaled(grad, clip_factor(update_rms, torch.ones_like(update_rms)), rate)
+
+    return per_tensor("clip_by_update_rms", update)
+
+
+@factory
+def adamw(
+    lr: Hyperparameter = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 1e-2,
+    amsgrad: bool = False,
+    *,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """AdamW, as in `torch.optim.AdamW`. Loshchilov and Hutter 2019, arXiv:1711.05101.
+
+    >>> tx, params = gx.adamw(0.1, weight_decay=0.0), torch.ones(2)
+    >>> updates, state = tx(tx.init(params), torch.tensor([5.0, -5.0]), params)
+    >>> gx.apply_updates(params, updates)
+    tensor([0.9000, 1.1000])
+    """
+    moments = with_state_dtype(scale_by_adam(betas, eps, amsgrad), state_dtype)
+    return chain(moments, add_decayed_weights(weight_decay), scale_by_lr(lr))
+
+
+@factory
+def stable_adamw(
+    lr: Hyperparameter,
+    betas: Betas = (0.9, 0.99),
+    eps: Hyperparameter = 1e-6,
+    weight_decay: Hyperparameter = 1e-2,
+    decouple_lr: bool = False,
+    max_lr: float | None = None,
+    *,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """AdamW that lowers a tensor's rate while its second moment lags. Wortsman et al. 2023, arXiv:2304.13013.
+
+    With `decouple_lr` the decay is divided by `max_lr`, which defaults to the starting `lr` or a schedule's peak.
+    """
+    descend = scale_by_lr(lr)
+    if decouple_lr and max_lr is None:
+        max_lr = lr.peak if isinstance(lr, Schedule) else lr.clone() if isinstance(lr, Tensor) else lr  # type: ignore[assignment]
+    return chain(
+        with_state_dtype(scale_by_adam(betas, eps, offer_rms=True), state_dtype),
+        add_decayed_weights(weight_decay, max_lr=max_lr if decouple_lr else None),
+        clip_by_update_rms(),
+        descend,
+    )

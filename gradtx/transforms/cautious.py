@@ -1,0 +1,28 @@
+"""Cautious updates. Liang et al. 2024, arXiv:2411.16085."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core import Entries, Output, Transform, chain, each_tensor, factory, per_tensor
+from gradtx.core.numerics import widen
+
+_LEAST_SHARE = 1e-3
+
+
+@factory
+def cautious(tx: Transform) -> Transform:
+    """Keep only the elements of the update of `tx` that go downhill, and divide by the share that is kept.
+
+    The paper's C-AdamW leaves weight decay out of it:
+    `chain(cautious(scale_by_adam()), add_decayed_weights(), scale_by_lr(lr))`.
+    """
+
+    @each_tensor(offers=["gradient_sign"])
+    def remember(state: Entries, grad: Tensor, param: Tensor, *, rate: Tensor) -> Output:
+        return Output(values={"gradient_sign": grad.sign() * rate.sign()})
+
+    def keep(state: Entries, grad: Tensor, param: Tensor, *, gradient_sign: Tensor, rate: Tensor) -> Output:
+        agrees = grad.sign() * rate.sign() * gradient_sign > 0
+        return Output(torch.where(agrees, grad, 0.0) * (1 / widen(agrees).mean().clamp(min=_LEAST_SHARE)))
+
+    return chain(per_tensor("remember_gradient", remember), tx, per_tensor("cautious", keep))

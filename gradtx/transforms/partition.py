@@ -1,0 +1,54 @@
+"""A different chain for different parameters."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from gradtx.core import Transform, chain, factory
+from gradtx.core.stages import Partition
+
+
+@factory
+def partition(
+    branches: Mapping[str, Transform],
+    *,
+    by: Callable[[str, Tensor], str] | None = None,
+    default: Transform | None = None,
+) -> Transform:
+    """Send each parameter down one branch. A gate or a norm inside a branch covers that branch alone.
+
+    Args:
+        branches: Transforms by name pattern, such as "*.bias" or "*.bias|*norm*". The first match wins, and a
+            pattern that gets no parameter is an error. With `by`, the keys are labels.
+        by: `(name, parameter) -> label`. It may read the shape and the dtype, but not the values.
+        default: Takes the parameters that no branch does. Without it they are an error.
+
+    >>> tx = gx.partition({"*.bias": gx.freeze()}, default=gx.sgd(0.5))
+    >>> params = {"layer": {"bias": torch.ones(1), "weight": torch.ones(1)}}
+    >>> gx.apply_updates(params, tx(tx.init(params), params, params)[0])
+    {'layer': {'bias': tensor([1.]), 'weight': tensor([0.5000])}}
+    """
+    if not isinstance(branches, Mapping) or not branches or not all(isinstance(key, str) for key in branches):
+        raise TypeError(f"branches must map at least one string to a transform, but is {branches!r}.")
+    if default is not None and "default" in branches:
+        raise ValueError('branches has the key "default", which the default branch needs.')
+    labels = tuple(branches)
+    patterns = [(key, re.compile("|".join(map(fnmatch.translate, key.split("|"))))) for key in labels if by is None]
+
+    def choose(name: str, param: Tensor) -> str:
+        matches = [by(name, param)] if by else [key for key, pattern in patterns if pattern.match(name)]
+        if matches and matches[0] in labels:
+            return matches[0]
+        if default is None:
+            reason = f"`by` gave it the label {matches[0]!r}" if by else "no pattern matches its name"
+            raise ValueError(
+                f"partition has no branch for the parameter {name!r}: {reason}. The branches are {list(labels)}. "
+                "Add one, or pass default=."
+            )
+        return "default"
+
+    every = {**branches, **({} if default is None else {"default": default})}
+    items = {label: chain(transform)._items for label, transform in every.items()}
+    return Transform((Partition(items, choose, must_match=() if by else labels),))

@@ -1,0 +1,62 @@
+"""Stages that scale an update, and weight decay.
+
+Each scaling stage offers `rate`: the product of the factors so far, with its sign.
+"""
+
+import torch
+from torch import Tensor
+
+from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor, factory, per_tensor, rms, within
+
+
+def scaled(grad: Tensor, factor: Tensor, rate: Tensor) -> Output:
+    return Output(grad * factor, values={"rate": rate * factor})
+
+
+@factory
+def scale_by_lr(lr: Hyperparameter) -> Transform:
+    """Multiply by `-lr`, which turns a gradient into a step downhill."""
+
+    @each_tensor(offers=["rate"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, lr: Tensor, rate: Tensor) -> Output:
+        return scaled(grad, -lr, rate)
+
+    return per_tensor("scale_by_lr", update, lr=within(lr, "[0, inf)"))
+
+
+@factory
+def scale_by_param_rms(floor: Hyperparameter = 1e-3) -> Transform:
+    """Multiply each tensor's update by `max(floor, rms(param))`. Shazeer and Stern 2018, arXiv:1804.04235."""
+
+    @each_tensor(offers=["rate"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, floor: Tensor, rate: Tensor) -> Output:
+        return scaled(grad, torch.maximum(rms(param), floor), rate)
+
+    return per_tensor("scale_by_param_rms", update, floor=within(floor, "[0, inf)"))
+
+
+@factory
+def add_decayed_weights(
+    weight_decay: Hyperparameter = 1e-2, *, after_lr: bool = False, max_lr: float | Tensor | None = None
+) -> Transform:
+    """Add `weight_decay * param`.
+
+    Args:
+        weight_decay: The share of the parameter to add.
+        after_lr: For a place after the rate was applied: the decay is multiplied by that `rate` too.
+        max_lr: If given, the decay is divided by it, so that it follows the rate's schedule but not its size.
+    """
+
+    def update(
+        state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, **factors: Tensor
+    ) -> tuple[Tensor, Entries]:
+        return grad + weight_decay / factors.get("max_lr", 1.0) * param, state
+
+    def update_after_lr(
+        state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, rate: Tensor, **factors: Tensor
+    ) -> tuple[Tensor, Entries]:
+        return update(state, grad, param, weight_decay=weight_decay * rate, **factors)
+
+    factors = {} if max_lr is None else {"max_lr": within(max_lr, "(0, inf)")}
+    rule = update_after_lr if after_lr else update
+    return per_tensor("add_decayed_weights", rule, None, weight_decay=within(weight_decay, "[0, inf)"), **factors)
