@@ -1,0 +1,84 @@
+"""Hands the caller's tensors to the kernels: in place where their layout allows, and through a copy otherwise."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.graph import Node
+from gradtx.compiler.sharding import local
+from gradtx.compiler.workspace import Workspace
+from gradtx.core.tree import as_real
+
+Strides = tuple[int, ...]
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The real numbers of `tensor` that this rank holds."""
+    return as_real(local(tensor))
+
+
+def contiguous_strides(shape: Sequence[int]) -> Strides:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * max(1, size))
+    return tuple(strides[: len(shape)])
+
+
+def has_strides(tensor: Tensor, strides: Strides) -> bool:
+    actual = tensor.stride()
+    return actual == strides or all(
+        size <= 1 or a == b for size, a, b in zip(tensor.shape, actual, strides, strict=True)
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order of the axes."""
+    return (
+        tensor.is_contiguous()
+        or tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+    )
+
+
+def with_strides(tensor: Tensor, strides: Strides) -> Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+class Column:
+    """A parameter or a state entry, for each member of a family."""
+
+    def __init__(self, workspace: Workspace, node: Node, owners: list[Tensor], orders: list[Strides] | None) -> None:
+        """`orders` are the strides that all of a member's operands must share, if not contiguous ones."""
+        self.workspace, self.node, self.owners = workspace, node, owners
+        self.tensors = [plain(owner) for owner in owners]
+        self.strides = orders or [contiguous_strides(tensor.shape) for tensor in self.tensors]
+        self.copied = [i for i, tensor in enumerate(self.tensors) if not has_strides(tensor, self.strides[i])]
+        # A DTensor and its local part count their versions apart.
+        self.versioned = [owners] if all(map(_same, owners, self.tensors)) else [owners, self.tensors]
+        self._bind(self.tensors)
+
+    def copy_in(self) -> None:
+        tensors = list(self.tensors)
+        for member in self.copied:
+            tensors[member] = with_strides(tensors[member], self.strides[member])
+        self._bind(tensors)
+
+    def copy_out(self, is_written: Sequence[bool]) -> None:
+        for member in self.copied:
+            if is_written[member]:
+                self.tensors[member].copy_(self.workspace.tensors[self.node][member])
+
+    def release(self) -> None:
+        self.workspace.tensors[self.node] = self.tensors
+
+    def _bind(self, tensors: list[Tensor]) -> None:
+        self.workspace.bind(self.node, tensors)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first is second
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass decides what the tensor's values are, so that its address says nothing."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -1,0 +1,207 @@
+"""Runs a planned step on real tensors, in place."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradtx.compiler.backend import Backend, Launch
+from gradtx.compiler.fallbacks import Fallbacks
+from gradtx.compiler.families import Member
+from gradtx.compiler.graph import SHARED, Node
+from gradtx.compiler.operands import Column, Strides, contiguous_strides, has_strides, is_dense, plain, with_strides
+from gradtx.compiler.planning import Pass, Plan, TileKernel
+from gradtx.compiler.sharding import Shards, all_reduce
+from gradtx.compiler.tracing import GRAD, PARAM
+from gradtx.compiler.workspace import Geometry, Workspace
+from gradtx.core.engine import State
+
+
+class Runner:
+    """A plan, bound to members of given shapes, dtypes and strides. `bind` follows them when only their memory moves.
+
+    The numbers of a step are a row of hyperparameters for each group, a row for the shared rules, and the inputs.
+    """
+
+    def __init__(
+        self, plan: Plan, backend: Backend, members: list[Member], shared: State, row: int, groups: int, inputs: int
+    ) -> None:
+        self.plan, self.backend, self.members, self.shared = plan, backend, members, shared
+        self.device = members[0].param.device
+        families = plan.trace.families
+        self._shapes = [[families[SHARED].sizes]] + self._by_family(lambda member: tuple(plain(member.param).shape))
+        self._shards = [[None], *self._by_family(lambda member: Shards.of(member.name, member.param))]
+        geometry = [Geometry(self._shapes[SHARED], self._shapes[SHARED], [groups])]
+        for index, family in enumerate(families[1:], 1):
+            own = [members[position] for position in family.members]
+            extents, whole = self._shapes[index], [member.shape for member in own]
+            if family.is_flat:
+                extents, whole = (_as_vectors(shapes, len(family.sizes)) for shapes in (extents, whole))
+            geometry.append(Geometry(extents, whole, [member.group for member in own]))
+        self.workspace = Workspace(plan, geometry, self.device, row, row * (groups + 1) + inputs)
+        self._fallbacks = Fallbacks(self.workspace, self._shapes, self._shards, self._owner)
+        self._externals = [node for node in self.workspace.nodes if node.op == "external"]
+        self._grad_nodes = {node.family: node for node in self._externals if node.attr == GRAD}
+        self._orders = [self._order(index) for index in range(len(families))]
+        self._stores = {target: value for target, value in (write.args for write in plan.trace.writes)}
+        self._nothing = torch.zeros(1, dtype=torch.float64, device=self.device)
+        self.collectives = 0
+        launches = backend.launches(self.workspace)
+        self.launch_count = len(launches)
+        self._actions = [action for each in plan.passes for action in self._pass_actions(each, launches)]
+        self.copied_grads: set[str] = set()
+        self.bind(members, shared)
+
+    def bind(self, members: list[Member], shared: State) -> None:
+        self.members, self.shared = members, shared
+        self.columns = []
+        for node in self._externals:
+            if node.attr != GRAD:
+                owners = [self._owner(node, member) for member in range(len(self._shapes[node.family]))]
+                orders = self._orders[node.family] if self.workspace.is_tensor_sized(node) else None
+                is_regular = orders is None or all(
+                    owner.ndim == len(order) for owner, order in zip(owners, orders, strict=True)
+                )
+                self.columns.append(Column(self.workspace, node, owners, orders if is_regular else None))
+        self._copied = [column for column in self.columns if column.copied]
+        self._written = [
+            (column, self.plan.without_gradient(self._stores[column.node]) is not column.node)
+            for column in self.columns
+            if column.node in self._stores
+        ]
+
+    def metric_positions(self) -> dict[str, int]:
+        """Where each metric stands in the tensor that `step` returns. Its last element is a zero."""
+        positions = {}
+        for node, start in self.workspace.metric_starts.items():
+            if node.family == SHARED:
+                positions[node.attr] = start
+                continue
+            for position, member in enumerate(self.plan.trace.families[node.family].members, start):
+                positions[node.attr.replace("{}", self.members[member].name, 1)] = position
+        return positions
+
+    def step(self, grads: Sequence[Tensor | None], numbers: Sequence[float | Tensor]) -> Tensor:
+        """Take a step and return the metrics. Each gradient is dense, real and local, with its member's shape."""
+        if self.device.type != "cuda":
+            return self._step(grads, numbers)
+        with torch.cuda.device(self.device):
+            return self._step(grads, numbers)
+
+    def _step(self, grads: Sequence[Tensor | None], numbers: Sequence[float | Tensor]) -> Tensor:
+        workspace = self.workspace
+        try:
+            for family in range(1, len(self._shapes)):
+                self._bind_grads(family, grads)
+            for column in self._copied:
+                column.copy_in()
+            workspace.set_numbers(numbers)
+            workspace.send()
+            for action in self._actions:
+                action()
+            for old, new in self._fallbacks.boxed_writes():
+                old.copy_(new)
+            for column, is_written_when_absent in self._written:
+                present = workspace.present[column.node.family]
+                is_written = [True] * len(present) if is_written_when_absent else present
+                column.copy_out(is_written)
+                # Autograd must still notice a graph that used the old values.
+                for tensors in column.versioned:
+                    torch.autograd.graph.increment_version(list(itertools.compress(tensors, is_written)))
+            return workspace.metrics.clone()
+        finally:
+            self._fallbacks.release()
+            for column in self._copied:
+                column.release()
+            for node in self._grad_nodes.values():
+                workspace.tensors.pop(node, None)
+
+    def _bind_grads(self, family: int, grads: Sequence[Tensor | None]) -> None:
+        positions = self.plan.trace.families[family].members
+        own: list[Any] = list(map(grads.__getitem__, positions))
+        present = list(map(operator.is_not, own, itertools.repeat(None)))
+        self.workspace.set_present(family, present)
+        if family not in self._grad_nodes:
+            return
+        node, orders = self._grad_nodes[family], self._orders[family]
+        if not all(present) or list(map(Tensor.stride, own)) != orders:
+            nothing = self._nothing.view(node.dtype)[:1]
+            for member, grad in enumerate(own):
+                if grad is None:
+                    own[member] = nothing
+                elif not has_strides(grad, orders[member]) or grad.is_neg():
+                    own[member] = with_strides(grad, orders[member])
+                    self.copied_grads.add(self.members[positions[member]].name)
+        self.workspace.bind(node, own)
+
+    def _pass_actions(self, each: Pass, launches: dict[Any, Launch]) -> list[Launch]:
+        actions: list[Launch] = []
+        if temporaries := self._fallbacks.temporaries(each):
+            actions += [partial(self._fallbacks.allocate, temporaries), self.workspace.send]
+        actions += [launches[step] for step in (*each.kernels, each) if step in launches]
+        actions += self._collectives(each)
+        actions += [partial(self._fallbacks.call, call) for call in each.calls]
+        if any(call.attr.stage for call in each.calls):
+            actions.append(self.workspace.send)
+        return actions
+
+    def _collectives(self, each: Pass) -> list[Launch]:
+        """One all-reduce for each group of ranks, over every reduction of the pass that its shards split."""
+        positions: dict[dist.ProcessGroup, dict[str, list[int]]] = {}
+        for node in each.reductions:
+            if node.op != "reduce" or not any(self._shards[node.family]):
+                continue
+            is_flat = self.plan.trace.families[node.family].is_flat
+            over = None if is_flat else [axis for axis in node.attr[1] if axis not in node.axes]
+            start = self.workspace.reduced_starts[node]
+            for shards, size in zip(
+                self._shards[node.family], self.workspace.sizes(node.family, node.axes), strict=True
+            ):
+                for group in shards.groups(over) if shards else ():
+                    positions.setdefault(group, {"sum": [], "max": []})[node.attr[0]] += range(start, start + size)
+                start += size
+        self.collectives += len(positions)
+        return [
+            partial(
+                self._all_reduce, group, *(self.workspace.upload(where, torch.int64) for where in by_operation.values())
+            )
+            for group, by_operation in positions.items()
+        ]
+
+    def _all_reduce(self, group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> None:
+        reduced = self.workspace.reduced
+        reduced[sums], reduced[maxima] = all_reduce(group, reduced[sums], reduced[maxima])
+
+    def _by_family(self, describe: Callable[[Member], Any]) -> list[list[Any]]:
+        return [
+            [describe(self.members[position]) for position in family.members] for family in self.plan.trace.families[1:]
+        ]
+
+    def _owner(self, node: Node, member: int) -> Tensor:
+        if node.family == SHARED:
+            return self.shared[node.attr[0]][node.attr[1]]
+        own = self.members[self.plan.trace.families[node.family].members[member]]
+        return own.param if node.attr == PARAM else own.state[node.attr[0]][node.attr[1]]
+
+    def _order(self, index: int) -> list[Strides]:
+        """The strides that each member's tensors must share: the parameter's own, where no kernel cares."""
+        family = self.plan.trace.families[index]
+        tiles = [kernel for kernel in self.plan.kernels if isinstance(kernel, TileKernel) and kernel.family == index]
+        cares = (
+            not family.is_flat
+            or any(call.family == index for call in self.plan.calls)
+            or any(node.op == "index" for kernel in tiles for node, _ in kernel.body.computed)
+        )
+        if cares:
+            return [contiguous_strides(shape) for shape in self._shapes[index]]
+        params = [plain(self.members[position].param) for position in family.members]
+        return [param.stride() if is_dense(param) else contiguous_strides(param.shape) for param in params]
+
+
+def _as_vectors(shapes: list[tuple[int, ...]], rank: int) -> list[tuple[int, ...]]:
+    return [(*[1] * (rank - 1), torch.Size(shape).numel()) for shape in shapes]
