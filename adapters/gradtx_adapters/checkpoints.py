@@ -1,0 +1,224 @@
+"""The checkpoint format, and reading it: everything is checked and copied before anything is changed."""
+
+import copy
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.recorder import full_labels
+from gradtx.compiler.sharding import local
+from gradtx.core.engine import State
+from gradtx.core.layout import Layout, Route
+from gradtx.core.rules import Entries
+from gradtx.core.transform import home_device
+from gradtx.core.tree import as_real
+from gradtx_adapters import groups as param_groups
+from gradtx_adapters.entries import Slot, placed
+from gradtx_adapters.groups import OWN_KEY, Group
+from gradtx_adapters.roster import Roster
+from gradtx_adapters.swapping import TRAIN_WEIGHTS
+
+FORMAT = 1
+
+_STRUCTURE = ("params", "param_names", "branch", OWN_KEY)
+_TORCH_FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
+# What DDP, torch.compile and activation checkpointing add to a parameter's name.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")
+
+
+def new_record(layout: Layout) -> dict[str, Any]:
+    """What stands under OWN_KEY. The description is one string because distributed checkpoints split dicts up."""
+    description = {"stages": _stateful_stages(layout), "keys": {each.full_name: each.key for each in layout.settings}}
+    return {"format": FORMAT, "chain": json.dumps(description), "mode": "train", "shared": {}}
+
+
+def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The same tensors, as torch gives them, in containers that the optimizer does not use."""
+    groups = [{key: _containers(value) for key, value in group.items()} for group in state_dict["param_groups"]]
+    return {**state_dict, "state": _containers(state_dict["state"]), "param_groups": groups}
+
+
+@dataclass
+class Loaded:
+    groups: list[Group]  # Without their parameters.
+    state: dict[Tensor, Entries]
+    shared: State
+    mode: str
+
+
+def read(state_dict: Any, roster: Roster, groups: list[Group]) -> Loaded:
+    if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
+        raise _refusal("it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'")
+    layout, saved_groups = roster.layout, state_dict["param_groups"]
+    record = next((group[OWN_KEY] for group in saved_groups if OWN_KEY in group), None)
+    renamed = _check_chain(record, layout) if record else {}
+    mode = record["mode"] if record else "train"
+    names = iter(param_groups.names(groups))
+    loaded = Loaded([], {}, _read_shared(record, layout, home_device(param_groups.parameters(groups))), mode)
+    for group, (saved, keys) in zip(groups, _match_groups(groups, saved_groups), strict=True):
+        route = param_groups.route_of(layout, group)
+        loaded.groups.append(_read_group(layout, route, group, saved if record else _from_adamw(saved), renamed))
+        for param, key, name in zip(group["params"], keys, names, strict=False):
+            if entries := state_dict["state"].get(key):
+                reader = _EntryReader(roster, name, route, param)
+                loaded.state[param] = reader.own(entries, mode) if record else reader.adamw(entries)
+    return loaded
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"The checkpoint cannot be loaded: {reason}. Nothing was changed.")
+
+
+def _containers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _containers(each) for key, each in value.items()}
+    return list(value) if isinstance(value, list) else value
+
+
+def _stateful_stages(layout: Layout) -> list[str]:
+    """Kahan summation is left out: whether it has state depends on a parameter's dtype, not on the chain."""
+    return [
+        place.name
+        for place in layout.places
+        if place.stage.name != "kahan" and (place.stage.init or place.stage.init_shared or place.schedule_rule)
+    ]
+
+
+def _check_chain(record: dict[str, Any], layout: Layout) -> dict[str, str | None]:
+    """Return the key that each of the checkpoint's hyperparameters has now, or None if its stage is gone."""
+    if record.get("format") != FORMAT:
+        raise _refusal(f"it has format {record.get('format')!r}, and this gradtx reads format {FORMAT}. Upgrade gradtx")
+    description = json.loads(record["chain"])
+    if description["stages"] != _stateful_stages(layout):
+        raise _refusal(
+            f"its stages with state are {description['stages']}, but this chain's are {_stateful_stages(layout)}"
+        )
+    keys = {setting.full_name: setting.key for setting in layout.settings}
+    renamed: dict[str, str | None] = {}
+    for full_name, key in description["keys"].items():
+        renamed[key] = keys.get(full_name) or renamed.get(key)
+    return renamed
+
+
+def _match_groups(groups: list[Group], saved_groups: list[Group]) -> list[tuple[Group, list[Any]]]:
+    """For each group, the saved one and the keys of its parameters' state: by name, or else by position."""
+    names, saved_names = param_groups.given_names(groups), param_groups.given_names(saved_groups)
+    if not names or not saved_names:
+        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
+        if sizes != saved_sizes:
+            raise _refusal(f"its param groups hold {saved_sizes} parameters, but this optimizer's hold {sizes}")
+        return [(saved, list(saved["params"])) for saved in saved_groups]
+    is_exact = set(names) == set(saved_names)
+
+    def bare(group: Group) -> list[str]:
+        return [name if is_exact else _WRAPPERS.sub("", name) for name in group.get("param_names", ())]
+
+    ours, theirs = ({name for group in each for name in bare(group)} for each in (groups, saved_groups))
+    if ours != theirs or len(ours) != len(names):
+        raise _refusal(
+            f"only it has the parameters {sorted(theirs - ours)}, and only this optimizer has {sorted(ours - theirs)}"
+        )
+    matches = []
+    for group in groups:
+        saved = next((saved for saved in saved_groups if set(bare(saved)) == set(bare(group))), None)
+        if saved is None and group["params"]:
+            raise _refusal(f"it has no param group of just the parameters {bare(group)}")
+        saved = saved or {**group, OWN_KEY: None}
+        # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
+        by_name = all(isinstance(key, str) for key in saved["params"])
+        keys = dict(zip(bare(group if by_name else saved), saved["params"], strict=True))
+        matches.append((saved, [keys[name] for name in bare(group)]))
+    return matches
+
+
+def _read_group(layout: Layout, route: Route, group: Group, saved: Group, renamed: dict[str, str | None]) -> Group:
+    values = {key: value for key, value in group.items() if key in layout.setting_names}
+    for key, value in saved.items():
+        if key not in _STRUCTURE and (new_key := renamed.get(key, key)):
+            values[new_key] = copy.deepcopy(value)
+    if tuple(saved.get("branch", group.get("branch", ()))) != group.get("branch", ()) and "branch" in group:
+        raise _refusal(f"a param group took the branch {saved['branch']}, but now takes {group['branch']}")
+    for setting in param_groups.settings_on(layout, route):
+        try:
+            setting.choose({}, values)
+        except (TypeError, ValueError) as error:
+            raise _refusal(str(error).rstrip(".")) from None
+    return values
+
+
+def _read_shared(record: dict[str, Any] | None, layout: Layout, device: torch.device) -> State:
+    fresh = {place.name: entries for place in layout.places if (entries := place.initial_shared(device))}
+    if record is None:
+        return fresh
+    saved = record.get("shared", {})
+    ours, theirs = (
+        {f"{stage}.{name}": tuple(entry.shape) for stage, entries in each.items() for name, entry in entries.items()}
+        for each in (fresh, saved)
+    )
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            raise _refusal(
+                f"the shape of {key} is {theirs.get(key, 'missing')} in it, but {ours.get(key, 'missing')} here"
+            )
+    return {
+        stage: {name: entry.copy_(saved[stage][name]) for name, entry in entries.items()}
+        for stage, entries in fresh.items()
+    }
+
+
+def _from_adamw(saved: Group) -> Group:
+    if not {"betas", "amsgrad"} <= saved.keys():
+        raise _refusal("it comes neither from gradtx nor from torch.optim.AdamW")
+    if saved.get("maximize") or (saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True)):
+        raise _refusal("it comes from an Adam with maximize or with coupled weight decay, which no stage continues")
+    return {key: value for key, value in saved.items() if key not in _TORCH_FLAGS}
+
+
+class _EntryReader:
+    def __init__(self, roster: Roster, name: str, route: Route, param: Tensor) -> None:
+        self.roster, self.name, self.route, self.param = roster, name, route, param
+        self.slots = roster.maker.slots(name, route, param)
+
+    def own(self, saved: dict[str, Any], mode: str) -> Entries:
+        slots = dict(self.slots)
+        swaps = any(place.stage.eval_weights and place.is_on(self.route) for place in self.roster.layout.places)
+        if mode == "eval" and swaps and self.param.numel():
+            if TRAIN_WEIGHTS not in saved:
+                raise _refusal(
+                    "it was saved after eval(), but lacks the training weights. Call eval() before loading too"
+                )
+            slots[TRAIN_WEIGHTS] = Slot("", "", self.param.shape, self.param.dtype, full_labels(self.param.ndim))
+        # A run that had no compensation has lost nothing that it could carry on.
+        missing = [key for key, slot in slots.items() if key not in saved and not slot.stage.endswith("kahan")]
+        extra = [key for key in saved if key not in slots]
+        if missing or extra:
+            raise _refusal(
+                f"the state of {self.name!r} lacks {missing}, and has {extra} that this chain has no place for"
+            )
+        for key, entry in saved.items():
+            if isinstance(entry, Tensor) and entry.dtype != slots[key].dtype:
+                raise _refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {slots[key].dtype} here")
+        return {key: self._copied(key, entry, slots[key]) for key, entry in saved.items()}
+
+    def adamw(self, saved: dict[str, Any]) -> Entries:
+        """torch's entries go to the stage that has just those. The other stages start fresh."""
+        for stage in dict.fromkeys(slot.stage for slot in self.slots.values()):
+            keys = {slot.name: key for key, slot in self.slots.items() if slot.stage == stage}
+            if keys.keys() - {"rounding_step"} == saved.keys():
+                tensors = {keys[name]: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
+                return {key: self._copied(key, entry, self.slots[key]) for key, entry in tensors.items()}
+        raise _refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
+
+    def _copied(self, key: str, entry: Any, slot: Slot) -> Tensor:
+        if not isinstance(entry, Tensor) or entry.shape != slot.shape:
+            found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
+            raise _refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(slot.shape)} here")
+        entry = placed(entry.detach(), slot, self.name, self.param)
+        # Kernels read state in place only if it has its parameter's strides.
+        if entry.shape == self.param.shape and local(entry) is entry:
+            return torch.empty_like(self.param, dtype=slot.dtype).copy_(entry)
+        return entry.clone(memory_format=torch.contiguous_format)
