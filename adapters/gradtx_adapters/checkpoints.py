@@ -140,7 +140,7 @@ def _read_group(layout: Layout, route: Route, group: Group, saved: Group, rename
     for key, value in saved.items():
         if key not in _STRUCTURE and (new_key := renamed.get(key, key)):
             values[new_key] = copy.deepcopy(value)
-    if tuple(saved.get("branch", group.get("branch", ()))) != group.get("branch", ()) and "branch" in group:
+    if "branch" in saved and "branch" in group and tuple(saved["branch"]) != group["branch"]:
         raise _refusal(f"a param group took the branch {saved['branch']}, but now takes {group['branch']}")
     for setting in param_groups.settings_on(layout, route):
         try:
@@ -217,8 +217,8 @@ class _EntryReader:
         if not isinstance(entry, Tensor) or entry.shape != slot.shape:
             found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
             raise _refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(slot.shape)} here")
-        entry = placed(entry.detach(), slot, self.name, self.param)
+        moved = placed(entry.detach(), slot, self.name, self.param)
         # Kernels read state in place only if it has its parameter's strides.
-        if entry.shape == self.param.shape and local(entry) is entry:
-            return torch.empty_like(self.param, dtype=slot.dtype).copy_(entry)
-        return entry.clone(memory_format=torch.contiguous_format)
+        if moved.shape == self.param.shape and local(moved) is moved:
+            return torch.empty_like(self.param, dtype=slot.dtype).copy_(moved)
+        return moved.clone(memory_format=torch.contiguous_format)

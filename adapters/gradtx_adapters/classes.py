@@ -140,7 +140,7 @@ class Adafactor(Optimizer):
     ) -> None:
         if relative_step != (lr is None):
             raise ValueError(
-                f"Give either an lr and relative_step=False, or neither, but lr is {lr} and relative_step is {relative_step}."
+                f"Give an lr with relative_step=False, or neither, but got lr={lr}, {relative_step=}."
             )
         tx = gx.adafactor(lr, eps, clip_threshold, decay_rate, beta1, weight_decay, scale_parameter, warmup_init)
         super().__init__(params, tx, **options)

@@ -44,7 +44,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
-    _PICKLED = ("tx", "_compile", "_kahan", "_ranks", "_observed")
+    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed")
 
     def __init__(
         self,

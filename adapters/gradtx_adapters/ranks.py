@@ -85,7 +85,7 @@ class Ranks:
         is_default = self.replica_group is None and (self._has_plain_tensors or self.shard_group is not None)
         if is_default or self._spans_world:
             return [dist.group.WORLD]  # type: ignore[list-item]
-        return list(dict.fromkeys([*self._meshes, *filter(None, [self.shard_group, self.replica_group])]))
+        return list(dict.fromkeys([*self._meshes, *filter(None, [self.shard_group, self.replica_group or None])]))
 
 
 def has_totals(layout: Layout) -> bool:

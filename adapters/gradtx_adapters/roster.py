@@ -22,8 +22,8 @@ from gradtx.core.tree import check_match
 from gradtx_adapters import groups as param_groups
 from gradtx_adapters.entries import EntryMaker, Slot
 from gradtx_adapters.groups import OWN_KEY, Group
+from gradtx_adapters.guards import KindGuard
 
-_KIND = operator.attrgetter("dtype", "shape")
 _GRAD = operator.attrgetter("grad")
 _GRAD_KIND = operator.attrgetter("__class__", "dtype", "shape", "device", "layout")
 
@@ -50,19 +50,24 @@ class Roster:
         return self._fingerprint is None
 
     def update(self, groups: list[Group], state: dict[Tensor, Any]) -> None:
-        if self.is_stale or self._identities(groups, state) != self._fingerprint or self._memory() != self._last_memory:
-            with torch.no_grad(), torch.inference_mode(False):
-                self._refresh(groups, state)
+        with torch.no_grad():
+            if self.is_stale or self._identities(groups, state) != self._fingerprint or self._has_moved():
+                with torch.inference_mode(False), torch.no_grad():
+                    self._refresh(groups, state)
 
     def gradients(self) -> list[Tensor | None]:
         """Each member's gradient as a dense, real tensor on this rank. None of them is ever written."""
         grads = list(map(_GRAD, self._member_params))
-        if self._are_plain and not any(map(operator.is_, grads, itertools.repeat(None))):
-            if list(map(_GRAD_KIND, grads)) == self._grad_kinds:
-                return grads
+        if self._usual_grads and self._usual_grads.holds(grads):
+            return grads
+        is_usual = self._are_plain
         for position, (member, grad) in enumerate(zip(self.members, grads, strict=True)):
-            if grad is not None and not (self._are_plain and _GRAD_KIND(grad) == self._grad_kinds[position]):
-                grads[position] = self._unusual_gradient(member, grad)
+            if grad is None:
+                is_usual = False
+            elif not self._are_plain or _GRAD_KIND(grad) != self._grad_kinds[position]:
+                grads[position], is_usual = self._unusual_gradient(member, grad), False
+        if is_usual:
+            self._usual_grads = KindGuard(grads)
         return grads
 
     def _unusual_gradient(self, member: Member, grad: Any) -> Tensor:
@@ -89,13 +94,15 @@ class Roster:
             any(param.requires_grad or param.grad is not None for param in self._frozen),
         )
 
-    def _memory(self) -> object:
+    def _has_moved(self) -> bool:
+        params, addresses = self._memory()
+        return addresses != self._addresses or not self._param_guard.holds(params)
+
+    def _memory(self) -> tuple[list[Tensor], list[int]]:
         params, entries = self._active_params, self._entries
         if self._is_sharded:
-            with torch.no_grad():
-                params, entries = list(map(local, params)), list(map(local, entries))
-        addresses = None if self._has_wrappers else list(map(Tensor.data_ptr, itertools.chain(params, entries)))
-        return addresses, list(map(_KIND, params)), list(map(Tensor.stride, params))
+            params, entries = list(map(local, params)), list(map(local, entries))
+        return params, [] if self._has_wrappers else list(map(Tensor.data_ptr, itertools.chain(params, entries)))
 
     def _refresh(self, groups: list[Group], state: dict[Tensor, Any]) -> None:
         params = param_groups.parameters(groups)
@@ -139,7 +146,8 @@ class Roster:
         self.obstacle = self._find_obstacle()
         self.group_count = len(groups)
         self._describe()
-        self._fingerprint, self._last_memory = self._identities(groups, state), self._memory()
+        local_params, self._addresses = self._memory()
+        self._fingerprint, self._param_guard = self._identities(groups, state), KindGuard(local_params)
 
     def _describe(self) -> None:
         def memory(tensor: Any) -> Hashable:
@@ -149,6 +157,7 @@ class Roster:
         self._grad_kinds = [(Tensor, m.grad_dtype, m.param.shape, m.param.device, torch.strided) for m in self.members]
         members = [(m.name, m.route, m.group, m.grad_dtype, memory(m.param)) for m in self.active]
         self.signature = (self.group_count, self.obstacle, *members, *map(memory, self._entries))
+        self._usual_grads: KindGuard | None = None
         self.version += 1
 
     def _follow_replaced(self, params: list[Tensor], state: dict[Tensor, Any]) -> None:

@@ -126,7 +126,7 @@ class _Printer:
             return []
         family, view = kernel.family, kernel.view
         before_tile = [self._define(node, self._scalar(node, family)) for node in body.loads if not node.axes]
-        before_row, inner, after_row, after_tile, clauses = [], [], [], [], []
+        before_row, inner, after_row, after_tile, clauses = (list[str]() for _ in range(5))
 
         def element(node: Node) -> str:
             pointer = f"p{len(before_row)}"
@@ -166,7 +166,12 @@ class _Printer:
                 place = f"{self._array(partial, 'double*')}[t][(b * column_tiles + column_tile) * R + r]"
                 after_row.append(f"{place} = {total} + {total}_nan;")
         row = [*before_row, " ".join(["#pragma omp simd", *clauses]), "for (i64 j = 0; j < width; j++) {", *inner, "}"]
-        return [*before_tile, "for (i64 r = r0; r < r1; r++) {", *row, *after_row, "}", *after_tile]
+        rows = ["for (i64 r = r0; r < r1; r++) {", *row, *after_row, "}"]
+        if gates := [self.names[node] for node in body.loads if node.dtype == torch.bool and not node.axes]:
+            # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
+            known = [f"const int {gate} = 1;" for gate in gates]
+            rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *rows, "}"]
+        return [*before_tile, *rows, *after_tile]
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.slot(operand)}])"

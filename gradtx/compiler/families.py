@@ -110,7 +110,7 @@ def _probe(stage: Stage, sizes: tuple[int, ...], dtype: torch.dtype) -> dict[str
         entries = stage.initial_entries("", torch.empty(sizes, dtype=dtype, device="meta"))
     except Exception:  # An init that needs real values or sizes only loses its fusion.
         return {}
-    found = {}
+    found: dict[str, Labels] = {}
     for name, entry in entries.items():
         axes = [sizes.index(size) for size in entry.shape if size in sizes]
         if axes == sorted(set(axes)) and len(axes) == sum(size != 1 for size in entry.shape):

@@ -58,7 +58,7 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
 
 def _power(base: Node, exponent: Node) -> Node:
     if exponent.op == "const" and exponent.attr in (1, 2, 3, 4):
-        return math.prod([base] * (int(exponent.attr) - 1), start=base)  # type: ignore[type-var,return-value]
+        return math.prod([base] * (int(exponent.attr) - 1), start=base)
     if not base.dtype.is_floating_point:
         raise Unfusable("raises a whole number to a whole power")
     if exponent.op == "const" and exponent.attr in (0.5, -0.5, -1, -2):

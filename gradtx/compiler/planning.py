@@ -73,6 +73,10 @@ class Pass:
     reductions: list[Node] = field(default_factory=list)  # Folded after the kernels.
     calls: list[Node] = field(default_factory=list)
 
+    @property
+    def has_fallback(self) -> bool:
+        return any(call.attr.stage for call in self.calls)
+
 
 @dataclass
 class Plan:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.backend import BackendError, NativeBackend
+from gradtx.compiler.families import Family
 from gradtx.compiler.graph import SHARED, Node
 from gradtx.compiler.planning import Kernel, Plan, TileKernel, bodies
 from gradtx.compiler.printing import is_indirect
@@ -12,12 +13,13 @@ from gradtx.compiler.tracing import GRAD, PARAM
 from gradtx.compiler.workspace import Geometry, Workspace
 
 # Aligned, several tiles with a ragged end, less than one vector, and a member that will have no gradient.
-_LAST_EXTENTS = (1032, 11003, 5, 24)
+_SIZES = (1032, 33003, 5, 24)
+_ROW_SIZES = (40, 1029, 5, 8)
 
 
 def probe(plan: Plan, backend: NativeBackend, device: torch.device, row: int, inputs: int) -> None:
     """Run each kernel, and the same operations in torch, on equal random operands."""
-    geometry = [_geometry(index, family.sizes) for index, family in enumerate(plan.trace.families)]
+    geometry = [_geometry(index, family) for index, family in enumerate(plan.trace.families)]
     numbers = 3 * row + inputs
     spaces = [Workspace(plan, geometry, device, row, numbers) for _ in range(2)]
     for workspace in spaces:
@@ -35,12 +37,16 @@ def probe(plan: Plan, backend: NativeBackend, device: torch.device, row: int, in
                     raise BackendError(f"a {backend.name} kernel disagreed with torch on a test input")
 
 
-def _geometry(family: int, sizes: tuple[int, ...]) -> Geometry:
-    extents = [sizes]
-    if family != SHARED:
-        leading = (2, *[1] * (len(sizes) - 3), 3) if len(sizes) > 2 else (3,) * (len(sizes) - 1)
-        extents = [(*leading, last) if sizes else () for last in _LAST_EXTENTS]
-    return Geometry(extents, extents, groups=[2] if family == SHARED else [0, 1, 0, 1])
+def _geometry(index: int, family: Family) -> Geometry:
+    rank = len(family.sizes)
+    if index == SHARED:
+        return Geometry([family.sizes], [family.sizes], groups=[2])
+    if family.is_flat:
+        extents = [(*[1] * (rank - 1), size) for size in _SIZES]
+    else:
+        leading = (2, *[1] * (rank - 3), 3) if rank > 2 else (3,) * (rank - 1)
+        extents = [(*leading, size) if rank else () for size in _ROW_SIZES]
+    return Geometry(extents, extents, groups=[0, 1, 0, 1])
 
 
 def _prepare(workspace: Workspace, numbers: int) -> None:
@@ -51,7 +57,7 @@ def _prepare(workspace: Workspace, numbers: int) -> None:
         elif node.op == "column":
             workspace.scalars[node] = torch.zeros(len(sizes), dtype=node.dtype, device=workspace.device)
     for family in range(1, len(workspace.extents)):
-        workspace.set_present(family, [True] * (len(_LAST_EXTENTS) - 1) + [False])
+        workspace.set_present(family, [True] * (len(_SIZES) - 1) + [False])
     workspace.set_numbers([0.1 + 0.8 * (position + 1) / numbers for position in range(numbers)])
     workspace.send()
 

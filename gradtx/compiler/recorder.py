@@ -54,7 +54,7 @@ def shape_of(labels: Labels, sizes: Sequence[int]) -> tuple[int, ...]:
 
 class Recorder(TorchDispatchMode):
     def __init__(self, graph: Graph) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
         self.family = SHARED
         self.sizes: tuple[int, ...] = ()  # Of the stand-in for the current family.

@@ -34,7 +34,7 @@ class Runner:
         self.plan, self.backend, self.members, self.shared = plan, backend, members, shared
         self.device = members[0].param.device
         families = plan.trace.families
-        self._shapes = [[families[SHARED].sizes]] + self._by_family(lambda member: tuple(plain(member.param).shape))
+        self._shapes = [[families[SHARED].sizes], *self._by_family(lambda member: tuple(plain(member.param).shape))]
         self._shards = [[None], *self._by_family(lambda member: Shards.of(member.name, member.param))]
         geometry = [Geometry(self._shapes[SHARED], self._shapes[SHARED], [groups])]
         for index, family in enumerate(families[1:], 1):
@@ -48,12 +48,16 @@ class Runner:
         self._externals = [node for node in self.workspace.nodes if node.op == "external"]
         self._grad_nodes = {node.family: node for node in self._externals if node.attr == GRAD}
         self._orders = [self._order(index) for index in range(len(families))]
-        self._stores = {target: value for target, value in (write.args for write in plan.trace.writes)}
+        self._stores = {write.args[0]: write.args[1] for write in plan.trace.writes}
         self._nothing = torch.zeros(1, dtype=torch.float64, device=self.device)
         self.collectives = 0
         launches = backend.launches(self.workspace)
         self.launch_count = len(launches)
-        self._actions = [action for each in plan.passes for action in self._pass_actions(each, launches)]
+        by_pass = [self._pass_actions(each, launches) for each in plan.passes]
+        # As soon as nothing can raise any more, while the tensors' headers are still in the processor's cache.
+        safe = max((index for index, each in enumerate(plan.passes, 1) if each.has_fallback), default=0)
+        by_pass.insert(safe, [self._bump_versions])
+        self._actions = [action for actions in by_pass for action in actions]
         self.copied_grads: set[str] = set()
         self.bind(members, shared)
 
@@ -106,13 +110,8 @@ class Runner:
                 action()
             for old, new in self._fallbacks.boxed_writes():
                 old.copy_(new)
-            for column, is_written_when_absent in self._written:
-                present = workspace.present[column.node.family]
-                is_written = [True] * len(present) if is_written_when_absent else present
+            for column, is_written in self._written_members():
                 column.copy_out(is_written)
-                # Autograd must still notice a graph that used the old values.
-                for tensors in column.versioned:
-                    torch.autograd.graph.increment_version(list(itertools.compress(tensors, is_written)))
             return workspace.metrics.clone()
         finally:
             self._fallbacks.release()
@@ -120,6 +119,19 @@ class Runner:
                 column.release()
             for node in self._grad_nodes.values():
                 workspace.tensors.pop(node, None)
+
+    def _written_members(self) -> list[tuple[Column, list[bool]]]:
+        present = self.workspace.present
+        return [
+            (column, [True] * len(column.owners) if when_absent else present[column.node.family])
+            for column, when_absent in self._written
+        ]
+
+    def _bump_versions(self) -> None:
+        """Autograd must still notice a graph that used the old values."""
+        for column, is_written in self._written_members():
+            for tensors in column.versioned:
+                torch.autograd.graph.increment_version(itertools.compress(tensors, is_written))
 
     def _bind_grads(self, family: int, grads: Sequence[Tensor | None]) -> None:
         positions = self.plan.trace.families[family].members
@@ -146,7 +158,7 @@ class Runner:
         actions += [launches[step] for step in (*each.kernels, each) if step in launches]
         actions += self._collectives(each)
         actions += [partial(self._fallbacks.call, call) for call in each.calls]
-        if any(call.attr.stage for call in each.calls):
+        if each.has_fallback:
             actions.append(self.workspace.send)
         return actions
 

@@ -78,7 +78,7 @@ class Tiling:
 
     def fold_jobs(self, each: Pass, width: int) -> list[tuple[int, ...]]:
         """Rows of (partials, results, depth, inner, first result, end of results, whether it is a maximum)."""
-        jobs = []
+        jobs: list[tuple[int, ...]] = []
         for node in each.reductions:
             results = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
             for address, (outer, depth, inner) in self._partials[node]:

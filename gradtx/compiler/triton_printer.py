@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-from gradtx.compiler.graph import Node
+from gradtx.compiler.graph import Node, reachable
 from gradtx.compiler.operations import OPERATIONS
 from gradtx.compiler.planning import Body, Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.printing import (
@@ -20,6 +20,7 @@ from gradtx.compiler.printing import (
 )
 
 BLOCK = 1024  # Eight elements for each thread of four warps: one 128-bit access of 16-bit floats.
+UNALIGNED_BLOCK = 256  # Such accesses need an address each, and a larger block would set the register count.
 MEMBERS = 128
 FOLD_WIDTH = 32
 
@@ -114,9 +115,6 @@ class _Printer:
             "b = index // column_tiles // row_tiles",
             f"c0 = column_tile * {columns}",
             f"width = tl.minimum(C - c0, {columns}).to(tl.int32)",
-            f"steps = tl.minimum(R - row_tile * {rows}, {rows}).to(tl.int32)"
-            if view.rows
-            else f"steps = (width + {BLOCK - 1}) // {BLOCK}",
             f"lane = tl.arange(0, {BLOCK})",
             f"if tl.load({self._array(Table('present', family), 'tl.int64')} + t) != 0:",
             *_indented(self._either_alignment(kernel, kernel.body)),
@@ -153,10 +151,11 @@ class _Printer:
         # Triton wants a name to keep its type across branches, so each copy of the loop has its own.
         step, limit = self._variable(), self._variable()
         before, after = [f"{step} = width * 0", f"{limit} = {width}"], []
-        if view.rows:
-            inner = [f"r = row_tile * {rows} + {step}", "j = lane"]
-        else:
-            inner = [f"j = {step} * {BLOCK} + lane"]
+        block = BLOCK if aligned or view.rows else UNALIGNED_BLOCK
+        inner = [f"r = row_tile * {rows} + {step}", "j = lane"]
+        steps = f"tl.minimum(R - row_tile * {rows}, {rows})"
+        if not view.rows:
+            inner, steps = [f"j = {step} * {block} + tl.arange(0, {block})"], f"(width + {block - 1}) // {block}"
         inner.append(f"mask = j < {limit}")
 
         def pointer(node: Node) -> str:
@@ -174,6 +173,9 @@ class _Printer:
         for node, args in body.computed:
             index = f"{row_offset(view, node.axes, '//')} + c0 + j"
             inner.append(self._define(node, index if node.op == "index" else self._expression(node, args)))
+        # Threads may load and store different elements. A store that depends on the load waits for it anyway.
+        if any(target in body.loads and target not in reachable([value]) for target, value in body.stores):
+            inner.append("tl.debug_barrier()")
         inner += [self._store(pointer(target), target, value) for target, value in body.stores]
         for node, value in body.reductions:
             total, taken, is_max = self._variable(), self._variable(), node.attr[0] == "max"
@@ -197,7 +199,7 @@ class _Printer:
                 after.append(f"tl.store({place}, {total}, mask=lane < {limit})")
             else:
                 after.append(f"tl.store({self._array(partial, 'tl.float64')} + tile, {total})")
-        return [*before, f"while {step} < steps:", *_indented([*inner, f"{step} += 1"]), *after]
+        return [*before, f"while {step} < {steps}:", *_indented([*inner, f"{step} += 1"]), *after]
 
     def _variable(self) -> str:
         self._variables += 1
