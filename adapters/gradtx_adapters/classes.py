@@ -139,9 +139,7 @@ class Adafactor(Optimizer):
         **options: Any,
     ) -> None:
         if relative_step != (lr is None):
-            raise ValueError(
-                f"Give an lr with relative_step=False, or neither, but got lr={lr}, {relative_step=}."
-            )
+            raise ValueError(f"Give an lr with relative_step=False, or neither, but got lr={lr}, {relative_step=}.")
         tx = gx.adafactor(lr, eps, clip_threshold, decay_rate, beta1, weight_decay, scale_parameter, warmup_init)
         super().__init__(params, tx, **options)
 

@@ -1,0 +1,89 @@
+"""What the glue for every training framework does: names, the whole step's loss, metrics and warnings."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparameters import check_count
+from gradtx.core.numerics import widen
+from gradtx_adapters.optimizer import Optimizer
+
+PREFIX = "optim/"
+PATIENCE = 20
+
+
+def unwrap(optimizer: Any) -> Optimizer | None:
+    """The gradtx optimizer inside a framework's wrappers, if there is one."""
+    while optimizer is not None:
+        attributes = vars(optimizer)
+        inner = attributes.get("optimizer") or attributes.get("_optimizer")
+        if inner is None:
+            return optimizer if isinstance(optimizer, Optimizer) else None
+        optimizer = inner
+    return None
+
+
+def require(optimizer: Any) -> Optimizer:
+    if (found := unwrap(optimizer)) is None:
+        raise TypeError(f"This glue needs a gradtx optimizer, but the loop has {type(optimizer).__name__}.")
+    return found
+
+
+class Glue:
+    """Ties one optimizer to a loop that calls a bare `step()`."""
+
+    def __init__(self, optimizer: Optimizer, names: Iterable[tuple[str, Tensor]], prefix: str, patience: int) -> None:
+        check_count("patience", patience, 1)
+        self.optimizer, self.prefix, self.patience = optimizer, prefix, patience
+        optimizer.name_parameters(names)
+        # Each step's loss replaces the last one's, so the framework's own unscaling and clipping can stay.
+        optimizer._step_supports_amp_scaling = False
+        self.steps = 0
+        self._run: Tensor | float = 0.0
+        self._longest_run: Tensor | None = None
+        self._hook = optimizer.register_step_post_hook(self._count_skips)
+
+    def give_loss(self, microbatch_losses: list[Tensor], *, are_shares: bool) -> None:
+        """Hand over the step's loss, which is the sum of shares or else the mean, and empty the list."""
+        if microbatch_losses and "loss" in self.optimizer.inputs:
+            losses = torch.stack([widen(loss.detach().reshape(())) for loss in microbatch_losses])
+            self.optimizer._observed.pop("loss", None)
+            self.optimizer.observe(loss=losses.sum() if are_shares else losses.mean())
+        microbatch_losses.clear()
+
+    def metrics(self) -> dict[str, float]:
+        self.check_skips()
+        return {self.prefix + name: value for name, value in self.optimizer.metrics.as_floats().items()}
+
+    def warn_of_clipping(self, how_to_stop: str) -> None:
+        if "grad_norm" in self.optimizer.inputs:
+            warnings.warn(
+                "The framework clips the gradients before the optimizer sees them, which hides gradient spikes from "
+                f"the chain. {how_to_stop}, and put clip_by_global_norm after the guard.",
+                stacklevel=3,
+            )
+
+    def check_skips(self) -> None:
+        """It waits for the device, so it runs only now and then."""
+        longest, self._longest_run = self._longest_run, None
+        if longest is not None and longest >= self.patience:
+            warnings.warn(
+                f"The optimizer skipped {int(longest)} steps in a row, so the model is not learning. Look for NaN "
+                "gradients or for a change in the data.",
+                stacklevel=2,
+            )
+
+    def close(self) -> None:
+        self.check_skips()
+        self._hook.remove()
+        self.optimizer._step_supports_amp_scaling = bool(self.optimizer.inputs)
+
+    def _count_skips(self, *_: object) -> None:
+        self.steps += 1
+        self._run = run = (self._run + 1) * self.optimizer.metrics["skipped"]
+        self._longest_run = run if self._longest_run is None else torch.maximum(run, self._longest_run)
+        if self.steps % self.patience == 0:
+            self.check_skips()

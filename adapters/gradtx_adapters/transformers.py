@@ -1,0 +1,69 @@
+"""Glue for Hugging Face's `Trainer`."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+
+from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require, unwrap
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Trainer, *, prefix: str = PREFIX, patience: int = PATIENCE) -> None:
+    """Give the trainer's gradtx optimizer each step's loss and the parameters' names, and log its metrics.
+
+    Args:
+        trainer: It has, or will create, a gradtx optimizer.
+        prefix: Goes before each metric's name.
+        patience: Warn after this many skipped steps in a row.
+    """
+    if not any(isinstance(callback, _Callback) for callback in trainer.callback_handler.callbacks):
+        trainer.add_callback(_Callback(trainer, prefix, patience))
+
+
+class _Callback(TrainerCallback):
+    """Callbacks see no loss, and log too late for other callbacks, so three of the trainer's methods are wrapped."""
+
+    def __init__(self, trainer: Any, prefix: str, patience: int) -> None:
+        self.trainer, self.prefix, self.patience = trainer, prefix, patience
+        self.glue: Glue | None = None
+        self.losses: list[Tensor] = []
+        create_optimizer, training_step, log = trainer.create_optimizer, trainer.training_step, trainer.log
+
+        def create_named_optimizer(*args: Any, **kwargs: Any) -> Any:
+            created = create_optimizer(*args, **kwargs)
+            # Before a checkpoint is loaded, so that it is matched by name.
+            if optimizer := unwrap(trainer.optimizer):
+                optimizer.name_parameters(trainer.model.named_parameters())
+            return created
+
+        def keep_loss(*args: Any, **kwargs: Any) -> Tensor:
+            self.losses.append(training_step(*args, **kwargs))
+            return self.losses[-1]
+
+        def log_with_metrics(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            log(logs | self.glue.metrics() if self.glue and "loss" in logs else logs, *args, **kwargs)
+
+        trainer.create_optimizer, trainer.training_step, trainer.log = (
+            create_named_optimizer,
+            keep_loss,
+            log_with_metrics,
+        )
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.on_train_end()
+        optimizer = require(self.trainer.optimizer)
+        self.glue = Glue(optimizer, self.trainer.model.named_parameters(), self.prefix, self.patience)
+        if args.max_grad_norm:
+            self.glue.warn_of_clipping("Set max_grad_norm=0 in the TrainingArguments")
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        assert self.glue is not None
+        self.glue.give_loss(self.losses, are_shares=True)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.glue:
+            self.glue.close()
+        self.glue = None
+        self.losses.clear()

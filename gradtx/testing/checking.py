@@ -1,0 +1,174 @@
+"""Searches for an example that breaks a law, and reports the smallest one."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import hypothesis
+import torch
+from hypothesis import strategies as st
+from torch import Tensor
+
+import gradtx as gx
+from gradtx.core.rules import names
+from gradtx.core.tree import PyTree
+from gradtx.testing.example import Example
+from gradtx.testing.laws import LAWS, snapshot, train
+from gradtx.testing.strategies import RANKS, examples, param_trees
+
+# Overflow is no fault under these laws, which only compare bits or shapes.
+_FOR_EXTREME_VALUES = ("no_mutation", "deterministic", "structure", "state_layout", "gates", "resume")
+
+
+class LawViolation(AssertionError):
+    """A transform broke a law.
+
+    Attributes:
+        law: The law's name.
+        example: The smallest example that was found to break it.
+    """
+
+    def __init__(self, law: str, example: Example, message: str) -> None:
+        super().__init__(message)
+        self.law, self.example = law, example
+
+
+def check_transform(
+    tx: gx.Transform,
+    *,
+    only: Iterable[str] | None = None,
+    waive: Iterable[str] = (),
+    params: st.SearchStrategy[PyTree] | None = None,
+    example: Example | None = None,
+    max_examples: int = 20,
+) -> None:
+    """Check that a transform obeys the `LAWS`, and raise `LawViolation` if not. The search is seeded.
+
+    Args:
+        tx: Any transform. Inputs that it requires, such as `loss`, are made up.
+        only: Names of the laws to check. The default is all.
+        waive: Names of laws to leave out.
+        params: A strategy for the parameters. The default is `param_trees` of every rank that `tx.init` accepts.
+        example: Check this example alone.
+        max_examples: For each law. "compiled" gets a quarter of them, since each may build kernels.
+    """
+    chosen, waived = names(LAWS if only is None else only), names(waive)
+    for name in (*chosen, *waived):
+        if name not in LAWS:
+            raise ValueError(f"There is no law {name!r}. The laws are {list(LAWS)}.")
+    if not set(chosen) - set(waived):
+        raise ValueError("only and waive leave no law to check.")
+    if params is None and example is None:
+        params = param_trees(ranks=_accepted_ranks(tx))
+    for name in (name for name in chosen if name not in waived):
+        strategy = st.just(example) if example else examples(params, extreme=name in _FOR_EXTREME_VALUES)
+        count = max(1, max_examples // 4) if name == "compiled" else max_examples
+        headline = f"{tx!r} breaks the law {name!r}. {LAWS[name].__doc__}"
+        _search(
+            name,
+            partial(LAWS[name], tx),
+            strategy,
+            count,
+            headline,
+            f"check_transform(tx, only=[{name!r}], example=example)",
+        )
+
+
+def check_matches_optimizer(
+    tx: gx.Transform,
+    make_optimizer: Callable[[list[Tensor]], torch.optim.Optimizer],
+    *,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+    compile: bool = False,
+    params: st.SearchStrategy[PyTree] | None = None,
+    example: Example | None = None,
+    max_examples: int = 20,
+) -> None:
+    """Check that a chain moves parameters as a `torch.optim.Optimizer` does, and raise `LawViolation` if not.
+
+    Args:
+        tx: The chain.
+        make_optimizer: Builds the other optimizer from a list of parameters.
+        rtol: As in `torch.testing.assert_close`.
+        atol: The same.
+        compile: Whether to compile the chain.
+        params: A strategy for the parameters. The default draws float32 ones.
+        example: Check this example alone.
+        max_examples: How many to try.
+
+    >>> from gradtx.testing import check_matches_optimizer
+    >>> check_matches_optimizer(gx.sgd(0.1, 0.9), lambda params: torch.optim.SGD(params, 0.1, 0.9))
+    """
+
+    def compare(example: Example) -> None:
+        expected = example.parameters()
+        # gradtx ignores an empty tensor, and some optimizers fail on one.
+        nonempty = [param for param in expected.values() if param.numel()]
+        if nonempty:
+            other = make_optimizer(nonempty)
+            for index in range(len(example.grads)):
+                example.set_grads(expected, index)
+                other.step()
+            torch.testing.assert_close(snapshot(train(tx, example, compile))["params"], expected, rtol=rtol, atol=atol)
+
+    if params is None and example is None:
+        params = param_trees(dtypes=[torch.float32], ranks=_accepted_ranks(tx))
+    strategy, call = (
+        st.just(example) if example else examples(params),
+        "check_matches_optimizer(tx, make_optimizer, example=example)",
+    )
+    _search("matches_optimizer", compare, strategy, max_examples, f"{tx!r} differs from the optimizer.", call)
+
+
+def _accepted_ranks(tx: gx.Transform) -> list[int]:
+    ranks, refusal = [], None
+    for rank in RANKS:
+        try:
+            tx.init({"a": torch.ones([2] * rank)})
+            ranks.append(rank)
+        except (ValueError, IndexError) as error:
+            refusal = error
+    if not ranks:
+        raise ValueError(f"init takes none of the usual parameters, so pass params=param_trees(names=...). {refusal}")
+    return ranks
+
+
+def _search(
+    law: str,
+    check: Callable[[Example], None],
+    strategy: st.SearchStrategy[Example],
+    count: int,
+    headline: str,
+    call: str,
+) -> None:
+    failures: list[tuple[Example, Exception]] = []
+
+    @hypothesis.settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategy)
+    def holds(example: Example) -> None:
+        try:
+            check(example)
+        except Exception as error:
+            failures.append((example, error))
+            raise
+
+    try:
+        holds()
+    except Exception:
+        if not failures:
+            raise
+    # hypothesis replays the smallest failure last. One that does not repeat still counts.
+    if failures:
+        example, error = failures[-1]
+        raise LawViolation(
+            law, example, f"{headline}\n\n{error}\n\nTo reproduce it:\n\nexample = {example!r}\n{call}\n"
+        ) from error

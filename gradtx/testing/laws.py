@@ -1,0 +1,202 @@
+"""What every transform must do. A law takes a transform and an example, and raises if it is broken."""
+
+import io
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+import gradtx as gx
+from gradtx.core.tree import Flattened, PyTree
+from gradtx.testing.example import Example, copy_of, map_tensors, step_inputs
+
+
+def no_mutation(tx: gx.Transform, example: Example) -> None:
+    """No argument is changed."""
+    params = map_tensors(copy_of, example.params)
+    state = tx.init(params)
+    expect_same_bits(params, example.params, "init changed the parameters")
+    for index, grads in enumerate(example.grads):
+        arguments = {"state": state, "grads": map_tensors(copy_of, grads), "params": params}
+        before = map_tensors(torch.clone, arguments)
+        _, state = tx(*arguments.values(), **step_inputs(tx, index))
+        expect_same_bits(arguments, before, f"step {index} changed an argument")
+
+
+def deterministic(tx: gx.Transform, example: Example) -> None:
+    """Equal inputs give equal outputs."""
+    expect_same_bits(list(example.steps(tx)), list(example.steps(tx)), "two runs differ")
+
+
+def structure(tx: gx.Transform, example: Example) -> None:
+    """Updates have the structure and the shapes of the parameters."""
+    tree = Flattened(example.params)
+    for grads, (updates, _) in zip(example.grads, example.steps(tx), strict=True):
+        given = tree.match(grads, "grads")
+        for name, update in tree.match(updates, "updates").items():
+            _expect(update is not None or given[name] is None, f"{name} has a gradient but no update")
+
+
+def state_layout(tx: gx.Transform, example: Example) -> None:
+    """The state keeps the keys, shapes and dtypes that `init` gave it."""
+
+    def layout(state: PyTree) -> dict[str, object]:
+        return {name: (entry.shape, entry.dtype) for name, entry in _named(state).items()}
+
+    for index, (_, state) in enumerate(example.steps(tx)):
+        _expect(layout(state) == layout(tx.init(example.params)), f"step {index} changed the state's layout")
+
+
+def finite(tx: gx.Transform, example: Example) -> None:
+    """Ordinary finite input, zero gradients included, gives finite output."""
+    zeros = map_tensors(torch.zeros_like, example.params)
+    for grads in (example.grads, [zeros, *example.grads, zeros]):
+        for index, (updates, state) in enumerate(Example(example.params, grads).steps(tx)):
+            for name, tensor in _named({"updates": updates, "state": state}).items():
+                step = f"step {index}" + ("" if grads is example.grads else ", after a first step of zero gradients")
+                _expect(bool(tensor.isfinite().all()), f"{name} is not finite at {step}")
+
+
+def no_host_reads(tx: gx.Transform, example: Example) -> None:
+    """No tensor's value is read on the host, where a GPU would have to be waited for."""
+    list(example.steps(tx))  # A fault of another kind should not be blamed on the host.
+    params, *grads = (map_tensors(lambda tensor: tensor.to("meta"), tree) for tree in (example.params, *example.grads))
+    try:
+        list(Example(params, grads).steps(tx))
+    except (RuntimeError, TypeError) as error:
+        raise AssertionError(f"it cannot run on tensors whose values are out of reach: {error}") from error
+
+
+def gates(tx: gx.Transform, example: Example) -> None:
+    """A closed gate leaves no trace in the state or in later steps, even with NaN gradients."""
+    guarded = gx.chain(gx.skip_nonfinite(), tx)
+    params, ruined = example.params, map_tensors(lambda param: torch.full_like(param, math.nan), example.params)
+    state = guarded.init(params)
+    has_elements = any(param.numel() for param in Flattened(params).tensors.values())
+    for index, expected in enumerate(list(example.steps(guarded)) if has_elements else ()):
+        updates, held = guarded(state, ruined, params, **step_inputs(tx, index))
+        expect_same_bits(_without_metrics(held), _without_metrics(state), "a skipped step changed the state")
+        expect_same_bits(gx.apply_updates(params, updates), params, "a skipped step changed a parameter")
+        updates, state = guarded(held, example.grads[index], params, **step_inputs(tx, index))
+        expect_same_bits((updates, state), expected, "a skipped step changed the steps after it")
+        params = gx.apply_updates(params, updates)
+    if not any(rule.gate == "wait" for place in tx._layout.places for rule in place.stage.rules):
+        _check_element_gate(gx.chain(gx.mask_zero_grads(), tx), example)
+
+
+def resume(tx: gx.Transform, example: Example) -> None:
+    """A run that is saved halfway, and loaded into a new optimizer, ends with the same bits."""
+    pickled = pickle.dumps(tx)
+    unbroken = train(pickle.loads(pickled), example, compile=False)
+    half = len(example.grads) // 2 or 1
+    first = train(pickle.loads(pickled), Example(example.params, example.grads[:half]), compile=False)
+    stream = io.BytesIO()
+    torch.save(first.state_dict(), stream)
+    parameters = {name: copy_of(param.detach()).requires_grad_() for name, param in snapshot(first)["params"].items()}
+    second = gx.Optimizer(parameters.items(), pickle.loads(pickled), compile=False)
+    second.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+    for index in range(half, len(example.grads)):
+        example.set_grads(parameters, index)
+        second.step(None, **step_inputs(tx, index))
+    expect_same_bits(snapshot(second), snapshot(unbroken), "the resumed run differs")
+
+
+def compiled(tx: gx.Transform, example: Example) -> None:
+    """The compiled optimizer agrees with the eager one."""
+    fast, eager = (train(tx, example, compile=choice) for choice in (True, False))
+    got, expected = snapshot(fast), snapshot(eager)
+    precision = 0.0
+    for name, start in example.parameters().items():
+        param = expected["params"][name]
+        # The last bit of a result can tip the rounding of a parameter, which then shows in its state too.
+        rounding = 4 * torch.finfo(param.dtype).eps * _largest(param)
+        precision = max(precision, torch.finfo(param.dtype).eps)
+        _expect_close(got["params"][name], param, rounding + 1e-3 * _largest(param - start.detach()), name)
+        for key, entry in expected["state"][name].items():
+            share = 2e-2 if 2 in (entry.dtype.itemsize, param.dtype.itemsize) else 1e-4
+            limit = share * _largest(entry) + rounding * (param.dtype.itemsize == 2)
+            _expect_close(got["state"][name][key], entry, limit, f"the state {key} of {name}")
+    for name, value in (_named(expected["shared"]) | dict(eager.metrics)).items():
+        other = (_named(got["shared"]) | dict(fast.metrics))[name]
+        _expect_close(other, value, max(1e-3, 4 * precision) * _largest(value) + 1e-5, name)
+
+
+LAWS: Mapping[str, Callable[[gx.Transform, Example], None]] = {
+    law.__name__: law
+    for law in (no_mutation, deterministic, structure, state_layout, finite, no_host_reads, gates, resume, compiled)
+}
+
+
+def train(tx: gx.Transform, example: Example, compile: bool) -> "gx.Optimizer":
+    parameters = example.parameters()
+    optimizer = gx.Optimizer(parameters.items(), tx, compile=compile)
+    for index in range(len(example.grads)):
+        example.set_grads(parameters, index)
+        optimizer.step(None, **step_inputs(tx, index))
+    return optimizer
+
+
+def snapshot(optimizer: "gx.Optimizer") -> dict[str, Any]:
+    groups = optimizer.param_groups
+    named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
+    return {
+        "params": {name: param.detach() for name, param in named},
+        "state": {name: optimizer.state[param] for name, param in named},
+        "shared": groups[0]["gradtx"]["shared"],
+    }
+
+
+def expect_same_bits(got: PyTree, expected: PyTree, complaint: str) -> None:
+    ours, theirs = _named(got), _named(expected)
+    _expect(ours.keys() == theirs.keys(), f"{complaint}: {sorted(ours.keys() ^ theirs.keys())} came or went")
+    for name, tensor in ours.items():
+        _expect(torch.equal(_bits(tensor), _bits(theirs[name])), f"{complaint}: {name} is {tensor}, not {theirs[name]}")
+
+
+def _check_element_gate(masked: gx.Transform, example: Example) -> None:
+    tree = Flattened(example.params)
+    states = [masked.init(example.params), *(state for _, state in example.steps(masked))]
+    for grads, (old, new) in zip(example.grads, itertools.pairwise(states), strict=True):
+        for place, (name, grad) in itertools.product(masked._layout.places, tree.match(grads, "grads").items()):
+            if grad is None or grad.numel() < 2 or any(rule.always for rule in place.stage.rules):
+                continue
+            for key, entry in old.get(place.name, {}).get("params", {}).get(name, {}).items():
+                # A row mean of a one-column matrix has an element for each gradient, yet is rightly not held.
+                is_elementwise = entry.shape == grad.shape or (entry.numel() == grad.numel() and 1 not in grad.shape)
+                if is_elementwise and key not in place.stage.unmasked:
+                    before, after = (
+                        each.reshape(grad.shape)[grad == 0] for each in (entry, new[place.name]["params"][name][key])
+                    )
+                    expect_same_bits(after, before, f"a mask did not hold {key}; give it the shape of {name}")
+
+
+def _expect(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _expect_close(got: Tensor, expected: Tensor, limit: float, name: str) -> None:
+    is_close = torch.isclose(got.to(torch.complex128), expected.to(torch.complex128), 0, limit, equal_nan=True)
+    _expect(bool(is_close.all()), f"{name} is {got} when compiled, but {expected} eagerly")
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.to(torch.complex128).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _named(tree: PyTree) -> dict[str, Tensor]:
+    paths, leaves, _ = optree.tree_flatten_with_path(tree)
+    return {".".join(map(str, path)) or "it": leaf for path, leaf in zip(paths, leaves, strict=True)}
+
+
+def _without_metrics(state: PyTree) -> PyTree:
+    return {name: {key: part for key, part in parts.items() if key != "metrics"} for name, parts in state.items()}
