@@ -66,7 +66,7 @@ def _power(base: Node, exponent: Node) -> Node:
     base, exponent = base.to(torch.float64), exponent.to(torch.float64)
     size = (exponent * _abs(base).apply("log")).apply("exp")
     is_whole, is_even = (_floor(each).apply("eq", each) for each in (exponent, exponent / 2))
-    signed = (base < 0).select(is_whole.select(is_even.select(size, size * -1), math.nan), size)
+    signed = is_whole.select(is_even.select(size, _copysign(size, base)), (base < 0).select(math.nan, size))
     return (exponent.apply("eq", 0) | base.apply("eq", 1)).select(1, signed)
 
 

@@ -1,6 +1,7 @@
 """Numeric settings: their valid ranges, their schedules, and how a step's value is chosen."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -100,6 +101,9 @@ class Knob:
             if isinstance(each, Schedule):
                 self.interval.check(f"The lowest value of the schedule for {name}", each.low)
                 Interval("(0, inf)").check(f"The peak of the schedule for {name}", each.peak)
+            elif isinstance(each, Tensor) and each.is_cpu:
+                with suppress(RuntimeError):  # Under vmap a tensor has no one value.
+                    self.interval.check(name, each.item())
             elif callable(each):
                 raise TypeError(f"{name} is a plain function. Wrap it with gradtx.schedules.custom(function, peak).")
         peaks = tuple(self._checked(name, each.peak if isinstance(each, Schedule) else each) for each in elements)
