@@ -5,7 +5,9 @@ import hypothesis
 import pytest
 import torch
 
-os.environ.setdefault("GRADTX_CACHE_DIR", str(Path(__file__).parents[1] / ".kernel_cache"))
+ROOT = Path(__file__).parents[1]
+
+os.environ.setdefault("GRADTX_CACHE_DIR", str(ROOT / ".kernel_cache"))
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported.
@@ -30,3 +32,8 @@ def _seeded_on_one_thread():
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
 def compile(request):
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _child_processes_import_this_checkout():
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "adapters")])

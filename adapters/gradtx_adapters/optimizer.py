@@ -1,6 +1,7 @@
 """The adapter: a chain as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -189,7 +190,8 @@ class Optimizer(torch.optim.Optimizer):
         inputs = self._ranks.average(
             layout, self._roster, {name: _scalar(given[name]) for name in layout.inputs if name in given}
         )
-        self._stepper.step(layout, grads, numbers, inputs)
+        with _without_autocast(self._roster.device):
+            self._stepper.step(layout, grads, numbers, inputs)
         self._observed.clear()
 
     @torch.no_grad()
@@ -254,6 +256,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _look_over(self) -> None:
         self._roster.update(self.param_groups, self._stored_state)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _scalar(value: Any) -> Scalar:

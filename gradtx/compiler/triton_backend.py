@@ -13,8 +13,8 @@ from gradtx.compiler.backend import BackendError, Launch, NativeBackend
 from gradtx.compiler.planning import Plan
 from gradtx.compiler.printing import Printed
 
-# Fused multiply-adds would round differently from torch.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# Fused multiply-adds would round differently from torch. With no register limit, ptxas picks a low one and spills.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False} | ({} if torch.version.hip else {"maxnreg": 255})
 
 _verified: set[tuple[torch.device, str]] = set()
 

@@ -29,8 +29,9 @@ def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
         if not state:
             return Output()
         wanted = grad + state["compensation"]
-        # Inductor drops a cast down and up again, unless it passes through an integer view.
-        rounded = (param + wanted).to(stored_dtype).view(torch.int16).view(stored_dtype)
+        bits = (param + wanted).to(stored_dtype).view(torch.int16)
+        # Inductor drops a cast down and up again, and a pair of views too, unless something works on the bits.
+        rounded = ((bits & 0x7FFF) | (bits & -0x8000)).view(stored_dtype)
         applied = rounded.to(param.dtype) - param
         return Output(applied, {"compensation": wanted - applied})
 

@@ -1,0 +1,1 @@
+"""Times gradtx against its peers. Run `python -m benchmarks`."""

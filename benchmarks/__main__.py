@@ -1,0 +1,80 @@
+"""Time gradtx against its peers, on the GPU if there is one. Prints Markdown."""
+
+import argparse
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from benchmarks.candidates import BASELINE
+from benchmarks.cases import CASES
+from benchmarks.cold_start import first_steps
+from benchmarks.measuring import DEVICE, Measured, measure
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
+
+
+def table(results: list[Measured]) -> str:
+    lines = ["| Candidate | Ratio | Quartiles | Step, ms | Extra memory | First step, s |", "|---|---|---|---|---|---|"]
+    for name, (low, median, high), seconds, memory, first in results:
+        lines.append(
+            f"| {name} | {median:.2f} | {low:.2f}-{high:.2f} | {1e3 * seconds:.1f} | {memory:.1%} | {first:.1f} |"
+        )
+    return "\n".join(lines)
+
+
+def plot(results: list[Measured], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = sorted(results, key=lambda each: -each.quartiles[1])
+    low, median, high = torch.tensor([each.quartiles for each in results]).T
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    colors = ["tab:blue" if each.name.startswith("gradtx") else "silver" for each in results]
+    bars = axes.barh(
+        [each.name for each in results], median, xerr=torch.stack([median - low, high - median]), color=colors
+    )
+    axes.bar_label(bars, [f"{value:.2f}" for value in median], padding=4)
+    axes.axvline(1, color="gray", linewidth=0.8, linestyle=":", zorder=0)
+    axes.margins(x=0.1)
+    axes.set(xlabel=f"step time, as a ratio to {BASELINE}")
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
+    parser.add_argument(
+        "--only", metavar="REGEX", default="", help="time only the baseline and the matching candidates"
+    )
+    parser.add_argument("--rounds", type=int, help="instead of each case's own number")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the first case")
+    parser.add_argument(
+        "--cold-start", type=float, metavar="LIMIT", help="also time cold starts, each up to LIMIT seconds"
+    )
+    args = parser.parse_args()
+    if args.rounds is not None and args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    print(f"{hardware()}; torch {torch.__version__}")
+    for key in args.cases:
+        case = CASES[key]
+        names = [name for name in case.candidates if name == BASELINE or re.search(args.only, name)]
+        results = measure(case, names, args.rounds or case.rounds)
+        print(f"\n### {case.title}\n\n{table(results)}", flush=True)
+        if args.plot and key == args.cases[0]:
+            plot(results, f"{case.title} on {hardware()}", args.plot)
+    if args.cold_start:
+        print("\n| First step of the full stack | Time |\n|---|---|")
+        for name, result in first_steps(args.cold_start).items():
+            print(f"| {name} | {result} |")
+
+
+main()

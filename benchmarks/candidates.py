@@ -1,0 +1,132 @@
+"""The optimizers that are timed. Each is built over parameters that all of them share, to save memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import gradtx as gx
+from benchmarks.streaming import streaming_step
+
+LR = 3e-4
+BASELINE, FULL_STACK, STREAM = "torch fused AdamW + clip", "gradtx full stack", "loop that only streams the bytes"
+
+
+class Candidate(NamedTuple):
+    step: Callable[[], object]
+    prepare: Callable[[], object]  # Makes fresh gradients, outside the timing.
+    check: Callable[[], object] = lambda: None
+
+
+def full_stack() -> gx.Transform:
+    guards = gx.skip_on_spike(), gx.clip_by_global_norm(1.0), gx.mask_zero_grads()
+    return gx.chain(gx.record("grad"), *guards, gx.adamw(LR))
+
+
+def _fresh(params: list[Tensor], grads: list[Tensor]) -> Callable[[], None]:
+    def prepare() -> None:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.to(param.dtype, copy=True)
+
+    return prepare
+
+
+def _ours(tx: gx.Transform, dtype: torch.dtype = torch.float32) -> "Builder":
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        if dtype != torch.float32:
+            params = [param.detach().to(dtype).requires_grad_() for param in params]
+        opt = gx.Optimizer(params, tx, compile=True)
+        inputs = {"loss": torch.ones((), device=params[0].device)} if "loss" in opt.inputs else {}
+
+        def check() -> None:
+            if opt.metrics["skipped"]:
+                raise RuntimeError("A skipped step was timed.")
+
+        return Candidate(lambda: opt.step(None, **inputs), _fresh(params, grads), check)
+
+    return build
+
+
+def _peer(make: Callable[[list[Tensor]], Any], clip: bool = True, compile: bool = False) -> "Builder":
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        opt = make(params)
+        update = torch.compile(opt.step) if compile else opt.step
+
+        def step() -> None:
+            if clip:
+                torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+            update()
+
+        return Candidate(step, _fresh(params, grads))
+
+    return build
+
+
+def _optimi(params: list[Tensor]) -> Any:
+    import optimi
+
+    return optimi.StableAdamW(params, LR)
+
+
+def _heavyball(params: list[Tensor]) -> Any:
+    import heavyball
+
+    return heavyball.AdamW(params, LR, weight_decay=0.01)
+
+
+def _adafactor(params: list[Tensor]) -> Any:
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params)
+
+
+def _optax(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+    import jax
+    import optax
+
+    if params[0].is_cuda and jax.default_backend() != "gpu":
+        raise ImportError("this JAX has no GPU support")
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LR))
+
+    def to_jax(tensors: list[Tensor]) -> Any:
+        return jax.block_until_ready([jax.numpy.array(tensor.detach().cpu().numpy()) for tensor in tensors])
+
+    def update(weights: Any, state: Any, gradients: Any) -> Any:
+        updates, state = tx.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    jitted, weights = jax.jit(update, donate_argnums=(0, 1)), to_jax(params)
+    carried, fresh = [weights, tx.init(weights)], []
+
+    def step() -> None:
+        carried[:] = jax.block_until_ready(jitted(*carried, fresh[0]))
+
+    return Candidate(step, lambda: fresh.append(to_jax(grads)), fresh.clear)
+
+
+def _stream(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+    flat = torch.cat([grad.flatten() for grad in grads])
+    step, fresh = streaming_step(flat), []
+    return Candidate(
+        lambda: step(fresh[0]), lambda: fresh.append(torch.cat([grad.flatten() for grad in grads])), fresh.clear
+    )
+
+
+Builder = Callable[[list[Tensor], list[Tensor]], Candidate]
+
+CANDIDATES: dict[str, Builder] = {
+    BASELINE: _peer(lambda params: torch.optim.AdamW(params, LR, fused=True)),
+    FULL_STACK: _ours(full_stack()),
+    STREAM: _stream,
+    "gradtx full stack, bf16 with Kahan": _ours(full_stack(), torch.bfloat16),
+    "gradtx clip + StableAdamW": _ours(gx.chain(gx.clip_by_global_norm(1.0), gx.stable_adamw(LR))),
+    "gradtx Adafactor": _ours(gx.adafactor()),
+    "torch fused AdamW, no clip": _peer(lambda params: torch.optim.AdamW(params, LR, fused=True), clip=False),
+    "torch foreach AdamW + clip": _peer(lambda params: torch.optim.AdamW(params, LR, foreach=True)),
+    "torch.compile(AdamW.step) + clip": _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
+    "optimi StableAdamW + clip": _peer(_optimi),
+    "HeavyBall AdamW + clip": _peer(_heavyball),
+    "Optax AdamW + clip, under jit": _optax,
+    "transformers Adafactor": _peer(_adafactor, clip=False),
+}

@@ -1,0 +1,103 @@
+"""Runs a case's candidates in turn, round after round, so that a noisy machine affects them all alike."""
+
+import ctypes
+import math
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.candidates import BASELINE, CANDIDATES, Candidate
+from benchmarks.cases import Case, Shapes
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Measured(NamedTuple):
+    name: str
+    quartiles: list[float]  # Of the ratio to the baseline's time in the same round.
+    seconds: float
+    extra_memory: float  # As a share of the float32 parameters' size.
+    first_step: float
+
+
+def tensors(shapes: Shapes) -> tuple[list[Tensor], list[Tensor]]:
+    torch.manual_seed(0)
+    params = [torch.randn(shape, device=DEVICE).requires_grad_() for shape in shapes]
+    return params, [torch.randn_like(param) for param in params]
+
+
+def measure(case: Case, names: list[str], rounds: int) -> list[Measured]:
+    params, grads = tensors(case.shapes)
+    candidates, first_steps = {}, {}
+    for name in names:
+        print(f"{case.title}: starting {name}", file=sys.stderr)
+        try:
+            candidates[name] = CANDIDATES[name](params, grads)
+        except ImportError as error:
+            print(f"  left out: {error}", file=sys.stderr)
+            continue
+        first_steps[name] = _run(candidates[name], timed)
+        _run(candidates[name], timed)
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for index in range(rounds):
+        order = list(candidates)
+        for name in order[index % len(order) :] + order[: index % len(order)]:
+            times[name].append(_run(candidates[name], timed))
+    size = sum(param.nbytes for param in params)
+    return [
+        Measured(
+            name,
+            statistics.quantiles([own / base for own, base in zip(times[name], times[BASELINE], strict=True)], n=4),
+            statistics.median(times[name]),
+            _run(candidate, _peak_extra_bytes) / size,
+            first_steps[name],
+        )
+        for name, candidate in candidates.items()
+    ]
+
+
+def timed(step: Callable[[], object]) -> float:
+    _wait()
+    start = time.perf_counter()
+    step()
+    _wait()
+    return time.perf_counter() - start
+
+
+def _run(candidate: Candidate, instrument: Callable[[Callable[[], object]], float]) -> float:
+    candidate.prepare()
+    result = instrument(candidate.step)
+    candidate.check()
+    return result
+
+
+def _wait() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _peak_extra_bytes(step: Callable[[], object]) -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        return math.nan
+    # Memory that the allocator kept would hide a step's own, so hand it back, then reset the kernel's peak.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    step()
+    return max(0, _resident("VmHWM") - before)
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

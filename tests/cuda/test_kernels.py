@@ -1,0 +1,230 @@
+"""The Triton kernels: on a GPU if there is one, and otherwise under Triton's interpreter."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradtx as gx
+from gradtx.compiler import operations, tiling, triton_backend
+from tests.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
+from tests.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, all_of, rule
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+# The interpreter computes masked-out lanes too, and NumPy warns about what it finds there.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+SHAPES = {"aligned": (8, 16), "ragged": (5, 7), "misaligned": (4, 8), "long": (17_003,), "gain": ()}
+
+
+def on_device(tree):
+    return {name: tensor.to(DEVICE) for name, tensor in tree.items()}
+
+
+def pair(tx, params):
+    runs = [Run(tx, on_device(params), compile) for compile in (False, True)]
+    for run in runs:
+        if (param := run.params.get("misaligned")) is not None:
+            param.data = torch.cat([param.new_zeros(1), param.data.flatten()])[1:].view_as(param)
+    return runs
+
+
+def assert_agree(eager, fast, rtol=1e-4):
+    assert "with Triton" in fast.opt.explain()
+    assert_close(fast.params, eager.params, rtol=rtol)
+    assert_close(fast.snapshot()["state"], eager.snapshot()["state"], rtol=2e-2, atol=max(1e-5, rtol * (rtol > 1e-4)))
+    assert_close(dict(fast.opt.metrics), dict(eager.opt.metrics), rtol=max(rtol, 1e-3))
+
+
+@contextlib.contextmanager
+def no_sync():
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", optimizers())
+def test_optimizer_matches_eager(name, dtype):
+    tx = gx.chain(gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), optimizers()[name])
+    eager, fast = pair(tx, random_tree(0, dtype, SHAPES))
+    sparse = {key: grad.relu() for key, grad in random_tree(2, shapes=SHAPES).items() if key != "ragged"}
+    for run in (eager, fast):
+        run.train([1]).step(sparse)
+    assert_agree(eager, fast, 1e-2 if name == "muon" else max(1e-4, torch.finfo(dtype).eps))
+
+
+def test_guards_metrics_and_combinators_match_eager():
+    first = (
+        gx.record_params(ALL_STATS),
+        gx.accumulate(2),
+        gx.skip_on_spike(4),
+        gx.clip_by_norm_history(1.1),
+        gx.clip(0.5),
+    )
+    rule = gx.record_state(gx.cautious(gx.sgd(gx.schedules.cosine(0.1, 4), 0.9)), ["momentum_buffer"])
+    eager, fast = pair(
+        gx.chain(*first, rule, gx.average_weights()), random_tree(0, torch.float64, {"a": (3, 5), "b": (9,)})
+    )
+    for run in (eager, fast):
+        assert run.train(range(5)).step({}, loss=99.0).metric("skipped") == 1
+    assert_agree(eager, fast)
+
+
+def test_nan_skips_the_step_and_shows_in_every_stat():
+    run = Run(gx.chain(gx.record("g", ALL_STATS), full_stack()), on_device({"p": torch.tensor([1.0, -0.0] * 600)}))
+    before = run.snapshot()
+    run.step([1.0] * 1100 + [math.nan] + [2.0] * 99, loss=1.0)
+    assert all(math.isnan(run.metric(f"g.{stat}")) for stat in ALL_STATS)
+    assert_same_bits({**run.snapshot(), "shared": {}}, {**before, "shared": {}})
+
+
+def test_row_and_column_reductions_over_many_tiles_match_eager():
+    eager, fast = pair(gx.adafactor(), random_tree(0, shapes={"tall": (390, 8), "wide": (2, 1030), "conv": (2, 2, 3)}))
+    assert_agree(eager.train([1]), fast.train([1]))
+
+
+def test_pointwise_operations_match_torch():
+    x, y = torch.cartesian_prod(*[torch.tensor(SPECIAL_VALUES)] * 2).T
+    eager, fast = (run.step(x.contiguous()) for run in pair(all_of(POINTWISE), {"p": y.contiguous()}))
+    assert_close(fast.snapshot()["state"], eager.snapshot()["state"], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["numel", "first_axis", "apart_axes", "rows"])
+def test_users_rule_matches_eager(name):
+    eager, fast = pair(rule(FUSABLE[name]), random_tree(0, shapes={"a": (2, 3, 4), "b": (3, 2, 5)}))
+    assert_agree(eager.train([1]), fast.train([1]))
+
+
+class TorchOperations(TorchDispatchMode):
+    """The torch operations that would launch a kernel or wait for one."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs, self.is_paused = [], False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if not self.is_paused and not func.is_view and func.namespace == "aten":
+            self.outputs.append(out)
+        return out
+
+
+@pytest.mark.parametrize("count", [3, 140])
+def test_full_stack_takes_at_most_20_launches_and_never_syncs_or_allocates(monkeypatch, count):
+    launches, operations, launcher = [], TorchOperations(), triton_backend.TritonBackend.launcher
+
+    def counted(*args):
+        launch = launcher(*args)
+
+        def count_and_launch():
+            launches.append(launch)
+            operations.is_paused = True  # The interpreter itself uses torch.
+            launch()
+            operations.is_paused = False
+
+        return count_and_launch
+
+    monkeypatch.setattr(triton_backend.TritonBackend, "launcher", counted)
+    shapes = {f"p{index}": [(600,), (20, 30), ()][index % 3] for index in range(count)}
+    run, loss = Run(full_stack(), on_device(random_tree(0, shapes=shapes))), torch.ones((), device=DEVICE)
+    with operations:
+        run.train([0])
+    launches.clear()
+    operations.outputs.clear()
+    with no_sync(), operations:
+        run.opt.step(loss=loss if DEVICE == "cuda" else 1.0)
+    # Without a GPU, the uploads of the table and of the loss do not happen, but they count.
+    assert 10 < len(launches) + len(operations.outputs) + 2 * (DEVICE == "cpu") <= 20
+    assert all(isinstance(out, torch.Tensor) for out in operations.outputs)
+    assert all(out.numel() < 600 for out in operations.outputs if out.dtype == torch.float32)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="counts the interpreter's loads and stores")
+@pytest.mark.parametrize(("has_gradient", "words"), [(True, 8), (False, 0)])
+def test_full_stack_moves_eight_words_for_each_element_that_has_a_gradient(monkeypatch, has_gradient, words):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    size, moved = 200_000, []
+    run = Run(full_stack(), torch.ones(size)).train([0])
+    for name, mask_position in (("create_masked_load", 1), ("create_masked_store", 2)):
+
+        def counted(*args, original=getattr(builder, name), mask_position=mask_position, **kwargs):
+            moved.append(int(args[mask_position].data.sum()) * args[0].get_element_ty().primitive_bitwidth / 32)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(builder, name, counted)
+    run.step(torch.ones(size) if has_gradient else None, loss=1.0)
+    assert words < sum(moved) / size < words + 0.05
+
+
+def test_offsets_past_2_to_the_31(monkeypatch):
+    if DEVICE == "cpu":
+        # The interpreter would take hours, so only the last two tiles run, and only their memory is touched.
+        table, count = tiling.Tiling._table, tiling.Tiling.count
+        monkeypatch.setattr(tiling.Tiling, "count", lambda *args: 2 if count(*args) > 1000 else count(*args))
+        monkeypatch.setattr(
+            tiling.Tiling, "_table", lambda *args: made[-2:].clone() if len(made := table(*args)) > 1000 else made
+        )
+    param = torch.empty(2**31 + 20_003, dtype=torch.bfloat16, device=DEVICE)
+    param[-20_003:], param.grad = 1, torch.empty_like(param)
+    param.grad[-20_003:] = 0.25
+    gx.Optimizer([param], gx.scale_by_lr(1.0), compile=True, kahan=False).step()
+    assert param[-20_003:].unique().tolist() == [0.75]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{0}", "disagreed with torch"), ("tl.no_such({0})", "failed to build")])
+def test_wrong_or_broken_kernel_is_caught_before_the_first_step(monkeypatch, text, cause):
+    monkeypatch.setitem(operations.OPERATIONS, "sqrt", operations.OPERATIONS["sqrt"]._replace(triton_float32=text))
+    tx, params = gx.adamw(0.1, weight_decay=0), on_device({"p": torch.ones(3)})
+    with pytest.raises(RuntimeError, match=cause):
+        Run(tx, params, True).step([1, 1, 1])
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert_close(Run(tx, params, None).step([1, 1, 1]).p, [0.9] * 3)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+@pytest.mark.parametrize("name", optimizers())
+def test_pure_chain_keeps_every_tensor_on_the_gpu(name):
+    tx = gx.chain(gx.record("g", ALL_STATS), gx.skip_on_spike(), gx.clip_by_norm_history(1.0), optimizers()[name])
+    with FakeTensorMode():
+        params = {"w": torch.ones(2, 3, device="cuda:0"), "b": torch.ones(3, device="cuda:0")}
+        results = tx(tx.init(params), params, params, loss=1.0)
+    assert {leaf.device.type for leaf in torch.utils._pytree.tree_leaves(results)} == {"cuda"}
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", optimizers())
+def test_no_step_after_the_first_waits_for_the_gpu(name, compile):
+    tx = gx.chain(gx.record("g", ALL_STATS), gx.skip_on_spike(), gx.clip_by_global_norm(1.0), optimizers()[name])
+    run, loss = Run(tx, on_device(random_tree(0)), compile).train([0]), torch.ones((), device=DEVICE)
+    with no_sync():
+        run.params["bias"].grad = None
+        run.opt.observe(loss=loss)
+        run.opt.step()
+        skipped = run.opt.metrics["skipped"]
+    assert skipped == 0
+
+
+@needs_gpu
+def test_step_can_be_captured_in_a_cuda_graph():
+    lr, loss = torch.tensor(0.01, device=DEVICE), torch.ones((), device=DEVICE)
+    plain, graphed = (Run(full_stack(), on_device(random_tree(0))).train([0]) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        graphed.opt.step(loss=loss, lr=lr)
+    for seed in range(1, 4):
+        lr.mul_(0.5)
+        for name, grad in random_tree(seed).items():
+            graphed.params[name].grad.copy_(grad)
+        graph.replay()
+        plain.step(random_tree(seed), loss=loss, lr=lr)
+    assert_same_bits(graphed.snapshot(), plain.snapshot())

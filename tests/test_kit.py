@@ -1,0 +1,132 @@
+"""Every shipped transform obeys the laws, and every law catches a planted fault."""
+
+import inspect
+
+import pytest
+import torch
+
+import gradtx as gx
+from gradtx.testing import LAWS, Example, LawViolation, check_matches_optimizer, check_transform, param_trees
+
+SHIPPED = [
+    gx.accumulate(2),
+    gx.adafactor(beta1=0.9, weight_decay=0.1),
+    gx.adamw(gx.schedules.warmup_stable_decay(0.1, 1, 1, 2), amsgrad=True),
+    gx.adaptive_grad_clip(0.1),
+    gx.add_decayed_weights(),
+    gx.average_weights(),
+    gx.cautious(gx.scale_by_adam()),
+    gx.clip(0.5),
+    gx.clip_by_block_rms(),
+    gx.clip_by_global_norm(1.0),
+    gx.clip_by_norm_history(1.2),
+    gx.chain(gx.scale_by_adam(offer_rms=True), gx.clip_by_update_rms()),
+    gx.ema(0.9),
+    gx.freeze(),
+    gx.kahan(),
+    gx.lion(record_cosine=True),
+    gx.mask_zero_grads(),
+    gx.muon(),
+    gx.orthogonalize(),
+    gx.partition({"vector": gx.sgd(0.1)}, by=lambda name, param: "vector" * (param.ndim == 1), default=gx.adamw()),
+    gx.record("grad", ("norm", "l1", "rms", "avg", "min", "max")),
+    gx.record_params(),
+    gx.record_state(gx.scale_by_lion(), ["exp_avg"]),
+    gx.scale_by_factored_rms(),
+    gx.scale_by_lr(0.1),
+    gx.scale_by_param_rms(),
+    gx.scale_by_relative_step(warmup_init=True),
+    gx.scale_by_rms(),
+    gx.schedule_free(0.1),
+    gx.schedule_free_adamw(warmup_steps=2),
+    gx.sgd(0.1, 0.9),
+    gx.skip_nonfinite(),
+    gx.skip_on_spike(4, holdout=1),
+    gx.stable_adamw(0.1),
+    gx.with_state_dtype(gx.trace(), torch.bfloat16),
+]
+
+
+@pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
+def test_shipped_transform_obeys_the_laws(tx):
+    check_transform(tx, max_examples=12)
+
+
+def test_every_public_transform_is_among_them():
+    functions = {name: getattr(gx, name) for name in gx.__all__ if inspect.isfunction(getattr(gx, name))}
+    factories = {name for name, each in functions.items() if each.__annotations__.get("return") is gx.Transform}
+    assert {name for name in factories if f"{name}(" not in repr(SHIPPED)} == {"per_tensor", "stage"}
+
+
+def faulty(update, init=lambda param: {"m": torch.zeros_like(param)}):
+    return gx.per_tensor("faulty", update, init)
+
+
+def counting():
+    calls = [0]
+
+    def update(state, grad, param):
+        calls[0] += 1
+        return grad * calls[0], state
+
+    return faulty(update)
+
+
+FAULTS = [
+    ("no_mutation", lambda: faulty(lambda state, grad, param: (grad.mul_(2), state))),
+    ("no_mutation", lambda: faulty(lambda state, grad, param: (param.data.add_(1) * grad, state))),
+    ("deterministic", lambda: faulty(lambda state, grad, param: (grad + torch.randn_like(grad), state))),
+    ("structure", lambda: faulty(lambda state, grad, param: (grad.squeeze(), state))),
+    (
+        "state_layout",
+        lambda: faulty(lambda state, grad, param: (grad, {"m": state["m"] + grad}), lambda p: {"m": p.new_zeros(())}),
+    ),
+    ("finite", lambda: faulty(lambda state, grad, param: (grad / grad.norm(), state))),
+    ("no_host_reads", lambda: faulty(lambda state, grad, param: (grad if grad.sum() > 0 else -grad, state))),
+    ("gates", lambda: faulty(lambda state, grad, param: (grad, {"m": state["m"] + 1}), lambda p: {"m": p.flatten()})),
+    ("gates", counting),
+    ("resume", counting),
+    ("compiled", counting),
+]
+
+
+@pytest.mark.parametrize(("law", "build"), FAULTS)
+def test_law_catches_a_planted_fault_with_an_example_that_can_be_pasted(law, build):
+    with pytest.raises(LawViolation, match=f"breaks the law '{law}'") as caught:
+        check_transform(build(), only=[law], max_examples=40)
+    snippet = str(caught.value).split("To reproduce it:")[1]
+    with pytest.raises(LawViolation, match=law):
+        exec(snippet, {"torch": torch, "Example": Example, "check_transform": check_transform, "tx": build()})
+
+
+def test_every_law_has_a_planted_fault():
+    assert {law for law, _ in FAULTS} == set(LAWS)
+
+
+def test_example_is_shrunk_and_a_law_can_be_waived():
+    tx = faulty(lambda state, grad, param: (grad / grad.norm(), state))
+    with pytest.raises(LawViolation) as caught:
+        check_transform(tx)
+    assert caught.value.law == "finite"
+    assert [param.numel() for param in caught.value.example.params.values()] <= [2]
+    assert len(caught.value.example.grads) == 1
+    check_transform(tx, waive=["finite", "compiled"], max_examples=5)
+
+
+def test_a_misspelt_law_or_an_empty_choice_is_refused():
+    for options, message in (({"waive": ["finit"]}, "no law 'finit'"), ({"only": []}, "no law to check")):
+        with pytest.raises(ValueError, match=message):
+            check_transform(gx.adamw(), **options)
+
+
+def test_patterns_need_parameters_of_those_names():
+    tx = gx.partition({"*.bias": gx.sgd(0.1)}, default=gx.lion())
+    with pytest.raises(ValueError, match="param_trees"):
+        check_transform(tx)
+    check_transform(tx, params=param_trees(names=["a.weight", "a.bias"]), max_examples=4)
+
+
+def test_comparison_passes_an_equal_optimizer_and_catches_another():
+    check_matches_optimizer(gx.adamw(0.1), lambda params: torch.optim.AdamW(params, 0.1))
+    with pytest.raises(LawViolation, match="differs from the optimizer"):
+        check_matches_optimizer(gx.adamw(0.1), lambda params: torch.optim.AdamW(params, 0.1, betas=(0.9, 0.9)))
