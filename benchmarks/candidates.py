@@ -97,7 +97,7 @@ def _optax(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         return optax.apply_updates(weights, updates), state
 
     jitted, weights = jax.jit(update, donate_argnums=(0, 1)), to_jax(params)
-    carried, fresh = [weights, tx.init(weights)], []
+    carried, fresh = [weights, tx.init(weights)], list[Any]()
 
     def step() -> None:
         carried[:] = jax.block_until_ready(jitted(*carried, fresh[0]))

@@ -23,7 +23,7 @@ class Measured(NamedTuple):
     name: str
     quartiles: list[float]  # Of the ratio to the baseline's time in the same round.
     seconds: float
-    extra_memory: float  # As a share of the float32 parameters' size.
+    extra_memory: float  # The peak during a step, in bytes.
     first_step: float
 
 
@@ -50,13 +50,12 @@ def measure(case: Case, names: list[str], rounds: int) -> list[Measured]:
         order = list(candidates)
         for name in order[index % len(order) :] + order[: index % len(order)]:
             times[name].append(_run(candidates[name], timed))
-    size = sum(param.nbytes for param in params)
     return [
         Measured(
             name,
             statistics.quantiles([own / base for own, base in zip(times[name], times[BASELINE], strict=True)], n=4),
             statistics.median(times[name]),
-            _run(candidate, _peak_extra_bytes) / size,
+            _run(candidate, _peak_extra_bytes),
             first_steps[name],
         )
         for name, candidate in candidates.items()
