@@ -23,7 +23,10 @@ def hardware() -> str:
 
 
 def table(results: list[Measured]) -> str:
-    lines = ["| Candidate | Ratio | Quartiles | Step, ms | Extra memory, MB | First step, s |", "|---|---|---|---|---|---|"]
+    lines = [
+        "| Candidate | Ratio | Quartiles | Step, ms | Extra memory, MB | First step, s |",
+        "|---|---|---|---|---|---|",
+    ]
     for name, (low, median, high), seconds, memory, first in results:
         lines.append(
             f"| {name} | {median:.2f} | {low:.2f}-{high:.2f} | {1e3 * seconds:.1f} | {memory / 1e6:.1f} | {first:.1f} |"
@@ -69,7 +72,10 @@ def main() -> None:
         case = CASES[key]
         names = [name for name in case.candidates if name == BASELINE or re.search(args.only, name)]
         results = measure(case, names, args.rounds or case.rounds)
-        print(f"\n### {case.title}: {4e-6 * sum(map(math.prod, case.shapes)):.1f} MB of parameters\n\n{table(results)}", flush=True)
+        print(
+            f"\n### {case.title}: {4e-6 * sum(map(math.prod, case.shapes)):.1f} MB of parameters\n\n{table(results)}",
+            flush=True,
+        )
         if args.plot and key == args.cases[0]:
             plot(results, f"{case.title} on {hardware()}", args.plot)
     if args.cold_start:

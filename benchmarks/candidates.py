@@ -66,7 +66,8 @@ def _peer(make: Callable[[list[Tensor]], Any], clip: bool = True, compile: bool 
 def _optimi(params: list[Tensor]) -> Any:
     import optimi
 
-    return optimi.StableAdamW(params, LR)
+    # Left to itself, it picks Triton wherever that is installed, even for CPU tensors.
+    return optimi.StableAdamW(params, LR, triton=None if params[0].is_cuda else False)
 
 
 def _heavyball(params: list[Tensor]) -> Any:

@@ -235,8 +235,8 @@ def fsdp1(use_orig_params):
 
 @scenario(2)
 def sharded_without_a_compiler():
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
     with mock.patch.dict("os.environ", CXX="no-such-compiler"), pytest.warns(RuntimeWarning, match="compiler"):
-        net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
         train(net, gx.Optimizer(net.parameters(), gx.adafactor()), range(2), dist.get_rank(), 2)
     assert_close(whole(net.state_dict()), alone(gx.adafactor(), range(2))[0].state_dict())
 

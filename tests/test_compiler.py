@@ -139,6 +139,13 @@ def test_state_may_hold_the_gradient_the_parameter_or_another_entry():
     assert "Fallback" not in compare(tx, random_tree(0), steps=4)
 
 
+def test_state_with_an_extra_dimension_lines_up_with_a_transposed_parameter():
+    tx = gx.per_tensor(
+        "keep", lambda state, grad, param: (grad, {"last": grad[None]}), lambda param: {"last": param[None]}
+    )
+    assert "keep runs" not in compare(tx, {"w": torch.randn(3, 4).T})
+
+
 def test_error_inside_a_fallback_changes_nothing():
     run = Run(gx.chain(gx.adamw(0.1), rule(lambda g, p: torch.linalg.cholesky(-g.abs()))), torch.ones(2, 2))
     before = run.snapshot()

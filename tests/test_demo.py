@@ -22,7 +22,9 @@ def test_demo_trains_on_any_bytes_and_saves_a_plot(tmp_path, monkeypatch, capsys
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b"", "has 0 bytes"), (b"x" * 329, "at least 330")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), (b"", "has 0 bytes"), (b"x" * 329, "at least 330")]
+)
 def test_missing_empty_or_short_file_gets_one_line(tmp_path, monkeypatch, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
@@ -32,7 +34,9 @@ def test_missing_empty_or_short_file_gets_one_line(tmp_path, monkeypatch, conten
 
 @pytest.mark.slow
 def test_wheel_holds_just_the_two_typed_packages(tmp_path):
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, Path(__file__).parents[1]], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, Path(__file__).parents[1]], check=True
+    )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"gradtx", "gradtx_adapters"}
     assert {"gradtx/py.typed", "gradtx_adapters/py.typed"} <= set(names)

@@ -34,7 +34,11 @@ def test_page_runs_as_a_script(page, tmp_path):
 
 
 def test_docstring_examples_give_what_they_show():
-    found = [each.name for package in (gx, gradtx_adapters) for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    found = [
+        each.name
+        for package in (gx, gradtx_adapters)
+        for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
     results = [doctest.testmod(importlib.import_module(name), extraglobs={"gx": gx, "torch": torch}) for name in found]
     assert sum(result.attempted for result in results) > 20
     assert not any(result.failed for result in results)

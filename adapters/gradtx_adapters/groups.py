@@ -17,7 +17,8 @@ Group: TypeAlias = dict[str, Any]
 OWN_KEY = "gradtx"
 
 # Groups may hold any key, so only those that other optimizers act on can be known for mistakes.
-_EXPECTED_TO_ACT = ("lr", "betas", "eps", "weight_decay", "momentum", "max_norm", "amsgrad", "maximize", "nesterov")
+_ACTS_IF_SET = "lr betas eps weight_decay momentum dampening max_norm max_grad_norm max_grad_norm_ratio maximize"
+_FIXED_BY_THE_CHAIN = "amsgrad nesterov beta1 decouple_lr scale_parameter relative_step warmup_init selective_updates"
 
 
 def parameters(groups: list[Group]) -> list[Tensor]:
@@ -88,8 +89,9 @@ def split(layout: Layout, group: Group, existing: list[Group]) -> list[Group]:
 
 
 def _warn_of_unused_keys(layout: Layout, group: Group) -> None:
-    for key in _EXPECTED_TO_ACT:
-        if key not in layout.setting_names and (isinstance(group.get(key), Tensor) or group.get(key)):
+    is_set = [key for key in _ACTS_IF_SET.split() if isinstance(group.get(key), Tensor) or group.get(key)]
+    for key in (*is_set, *_FIXED_BY_THE_CHAIN.split()):
+        if key in group and key not in layout.setting_names:
             warnings.warn(f"A param group sets {key}={group[key]!r}, which no stage of the chain reads.", stacklevel=4)
 
 

@@ -16,10 +16,10 @@ class KindGuard:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._count = len(tensors)
+        sizes: Any = [list(tensor.shape) for tensor in tensors]
+        strides: Any = [list(tensor.stride()) for tensor in tensors]
         self._guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         )
 
     def holds(self, tensors: Sequence[Any]) -> bool:

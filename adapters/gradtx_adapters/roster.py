@@ -38,6 +38,7 @@ class Roster:
         self.signature: Hashable = None  # Equal while one plan can serve.
         self.obstacle: str | None = None  # Why kernels cannot work on these tensors.
         self.version = 0
+        self._usual_grads: KindGuard | None = None
         self._params: list[Tensor] = []
         self._slots: dict[int, dict[str, Slot]] = {}
         self.invalidate()
@@ -157,7 +158,7 @@ class Roster:
         self._grad_kinds = [(Tensor, m.grad_dtype, m.param.shape, m.param.device, torch.strided) for m in self.members]
         members = [(m.name, m.route, m.group, m.grad_dtype, memory(m.param)) for m in self.active]
         self.signature = (self.group_count, self.obstacle, *members, *map(memory, self._entries))
-        self._usual_grads: KindGuard | None = None
+        self._usual_grads = None
         self.version += 1
 
     def _follow_replaced(self, params: list[Tensor], state: dict[Tensor, Any]) -> None:

@@ -26,11 +26,12 @@ def explain(runner: Runner) -> str:
                 kernel.body.loads,
                 [target for target, _ in kernel.body.stores],
             )
-            moved += size(loads + targets)
+            traffic = size(loads + targets)
+            moved += traffic
             if len(kernel.view.axes) == len(family.sizes):
                 described.append(
                     f"{len(family.members)} x {str(family.dtype).removeprefix('torch.')}; reads {_names(loads)}; "
-                    f"writes {_names(targets)}; reductions: {len(kernel.body.reductions)}; {_bytes(size(loads + targets))}"
+                    f"writes {_names(targets)}; reductions: {len(kernel.body.reductions)}; {_bytes(traffic)}"
                 )
         number += bool(described)
         lines += [f"  Pass {number}: {description}" for description in described]
@@ -38,10 +39,10 @@ def explain(runner: Runner) -> str:
         f"{'Planned' if runner.backend.name == 'torch' else 'Compiled'} with {runner.backend.name} on {runner.device}: "
         f"{len(runner.members)} tensors, {elements:,} elements, {runner.launch_count} kernels a step"
     )
-    traffic = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
+    total = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
     collectives = runner.collectives + len(plan.trace.exchanges)
     return "\n".join(
-        [head, *lines, traffic, *([f"Collectives: {collectives}"] if collectives else []), *_fallbacks(runner)]
+        [head, *lines, total, *([f"Collectives: {collectives}"] if collectives else []), *_fallbacks(runner)]
     )
 
 

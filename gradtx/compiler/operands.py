@@ -1,5 +1,6 @@
 """Hands the caller's tensors to the kernels: in place where their layout allows, and through a copy otherwise."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -54,14 +55,14 @@ class Column:
         self.strides = orders or [contiguous_strides(tensor.shape) for tensor in self.tensors]
         self.copied = [i for i, tensor in enumerate(self.tensors) if not has_strides(tensor, self.strides[i])]
         # A DTensor and its local part count their versions apart.
-        self.versioned = [owners] if all(map(_same, owners, self.tensors)) else [owners, self.tensors]
-        self._bind(self.tensors)
+        self.versioned = [owners] if all(map(operator.is_, owners, self.tensors)) else [owners, self.tensors]
+        workspace.bind(node, self.tensors)
 
     def copy_in(self) -> None:
         tensors = list(self.tensors)
         for member in self.copied:
             tensors[member] = with_strides(tensors[member], self.strides[member])
-        self._bind(tensors)
+        self.workspace.bind(self.node, tensors)
 
     def copy_out(self, is_written: Sequence[bool]) -> None:
         for member in self.copied:
@@ -70,13 +71,6 @@ class Column:
 
     def release(self) -> None:
         self.workspace.tensors[self.node] = self.tensors
-
-    def _bind(self, tensors: list[Tensor]) -> None:
-        self.workspace.bind(self.node, tensors)
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first is second
 
 
 def is_wrapper(tensor: Tensor) -> bool:

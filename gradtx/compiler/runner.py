@@ -16,6 +16,7 @@ from gradtx.compiler.families import Member
 from gradtx.compiler.graph import SHARED, Node
 from gradtx.compiler.operands import Column, Strides, contiguous_strides, has_strides, is_dense, plain, with_strides
 from gradtx.compiler.planning import Pass, Plan, TileKernel
+from gradtx.compiler.recorder import full_labels
 from gradtx.compiler.sharding import Shards, all_reduce
 from gradtx.compiler.tracing import GRAD, PARAM
 from gradtx.compiler.workspace import Geometry, Workspace
@@ -47,6 +48,7 @@ class Runner:
         self._fallbacks = Fallbacks(self.workspace, self._shapes, self._shards, self._owner)
         self._externals = [node for node in self.workspace.nodes if node.op == "external"]
         self._grad_nodes = {node.family: node for node in self._externals if node.attr == GRAD}
+        self._follows_params = [self._ignores_order(index) for index in range(len(families))]
         self._orders = [self._order(index) for index in range(len(families))]
         self._stores = {write.args[0]: write.args[1] for write in plan.trace.writes}
         self._nothing = torch.zeros(1, dtype=torch.float64, device=self.device)
@@ -67,11 +69,10 @@ class Runner:
         for node in self._externals:
             if node.attr != GRAD:
                 owners = [self._owner(node, member) for member in range(len(self._shapes[node.family]))]
-                orders = self._orders[node.family] if self.workspace.is_tensor_sized(node) else None
-                is_regular = orders is None or all(
-                    owner.ndim == len(order) for owner, order in zip(owners, orders, strict=True)
+                follows = self._follows_params[node.family] and self.workspace.is_tensor_sized(node)
+                self.columns.append(
+                    Column(self.workspace, node, owners, self._orders[node.family] if follows else None)
                 )
-                self.columns.append(Column(self.workspace, node, owners, orders if is_regular else None))
         self._copied = [column for column in self.columns if column.copied]
         self._written = [
             (column, self.plan.without_gradient(self._stores[column.node]) is not column.node)
@@ -200,17 +201,22 @@ class Runner:
         own = self.members[self.plan.trace.families[node.family].members[member]]
         return own.param if node.attr == PARAM else own.state[node.attr[0]][node.attr[1]]
 
-    def _order(self, index: int) -> list[Strides]:
-        """The strides that each member's tensors must share: the parameter's own, where no kernel cares."""
+    def _ignores_order(self, index: int) -> bool:
+        """Whether a family's elements may lie in memory in any order, if all of a member's tensors share it."""
         family = self.plan.trace.families[index]
         tiles = [kernel for kernel in self.plan.kernels if isinstance(kernel, TileKernel) and kernel.family == index]
-        cares = (
-            not family.is_flat
-            or any(call.family == index for call in self.plan.calls)
-            or any(node.op == "index" for kernel in tiles for node, _ in kernel.body.computed)
+        return (
+            family.is_flat
+            and all(entry.labels in ((), full_labels(len(family.sizes))) for entry in family.entries)
+            and not any(call.family == index for call in self.plan.calls)
+            and not any(node.op == "index" for kernel in tiles for node, _ in kernel.body.computed)
         )
-        if cares:
+
+    def _order(self, index: int) -> list[Strides]:
+        """The strides that each member's tensors must share."""
+        if not self._follows_params[index]:
             return [contiguous_strides(shape) for shape in self._shapes[index]]
+        family = self.plan.trace.families[index]
         params = [plain(self.members[position].param) for position in family.members]
         return [param.stride() if is_dense(param) else contiguous_strides(param.shape) for param in params]
 

@@ -53,7 +53,8 @@ class Workspace:
         self.table = self._host_table if device.type == "cpu" else torch.empty_like(self._host_table, device=device)
         self.numbers = self.table[:numbers].view(torch.float64)
         self._device_numbers: list[tuple[int, Tensor]] = []
-        self._pinned: list[Tensor] = [self._host_table.pin_memory()] if device.type == "cuda" else []
+        self._spare = self._host_table.pin_memory() if device.type == "cuda" else None
+        self._captured: list[Tensor] = []
 
         self.present: list[list[bool]] = [[] for _ in geometry]
         for family, extents in enumerate(self.extents):
@@ -97,19 +98,24 @@ class Workspace:
 
     def send(self) -> None:
         """Bring the device's table up to date, without waiting for the device."""
-        if self._pinned:
-            # The pinned allocator reuses a block only once its copy is done. A CUDA graph reads the block at every
-            # replay and may not allocate while it is captured, so it keeps one that was set aside.
-            if torch.cuda.is_current_stream_capturing():
-                source = self._pinned[-1].copy_(self._host_table)
-                self._pinned.append(self._pinned[-1])
-            else:
-                source = self._host_table.pin_memory()
-                if len(self._pinned) > 1 and self._pinned[-1] is self._pinned[-2]:
-                    self._pinned.append(self._host_table.pin_memory())
-            self.table.copy_(source, non_blocking=True)
+        if self.device.type == "cuda":
+            self.table.copy_(self._pinned_table(), non_blocking=True)
         for position, number in self._device_numbers:
             self.numbers[position].copy_(number.reshape(()), non_blocking=True)
+
+    def _pinned_table(self) -> Tensor:
+        """A copy of the table that nothing will overwrite while the device may still read it."""
+        if not torch.cuda.is_current_stream_capturing():
+            if self._spare is None:
+                self._spare = self._host_table.pin_memory()
+            # The pinned allocator reuses a block only once the copy from it is done.
+            return self._host_table.pin_memory()
+        # A graph reads the block at every replay. Allocating during a capture may be refused, so one was set aside.
+        self._captured.append(
+            self._host_table.pin_memory() if self._spare is None else self._spare.copy_(self._host_table)
+        )
+        self._spare = None
+        return self._captured[-1]
 
     def member_scalars(self, node: Node) -> Tensor:
         """The values of a scalar operand, one for each member."""

@@ -155,13 +155,16 @@ def test_full_stack_moves_eight_words_for_each_element_that_has_a_gradient(monke
 
     size, moved = 200_000, []
     run = Run(full_stack(), torch.ones(size)).train([0])
-    for name, mask_position in (("create_masked_load", 1), ("create_masked_store", 2)):
 
-        def counted(*args, original=getattr(builder, name), mask_position=mask_position, **kwargs):
+    def counted(access, mask_position):
+        def count_and_access(*args, **kwargs):
             moved.append(int(args[mask_position].data.sum()) * args[0].get_element_ty().primitive_bitwidth / 32)
-            return original(*args, **kwargs)
+            return access(*args, **kwargs)
 
-        monkeypatch.setattr(builder, name, counted)
+        return count_and_access
+
+    monkeypatch.setattr(builder, "create_masked_load", counted(builder.create_masked_load, 1))
+    monkeypatch.setattr(builder, "create_masked_store", counted(builder.create_masked_store, 2))
     run.step(torch.ones(size) if has_gradient else None, loss=1.0)
     assert words < sum(moved) / size < words + 0.05
 
