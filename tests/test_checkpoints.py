@@ -133,15 +133,26 @@ def test_another_model_chain_or_format_is_refused_and_changes_nothing(tx, params
 
 
 def test_stages_without_state_may_come_and_go(compile):
-    plain, more = (
-        gx.adamw(0.1),
-        gx.chain(
-            gx.record("grad"), gx.clip_by_global_norm(1e9), gx.adamw(0.7), gx.scale_by_lr(1.0), gx.scale_by_lr(1.0)
-        ),
-    )
+    plain = gx.adamw(0.1)
+    more = gx.chain(gx.record("grad"), gx.clip_by_global_norm(1e9), gx.adamw(0.7), gx.adaptive_grad_clip(1e9))
     first = Run(plain, random_tree(0), compile).train(range(2))
     third = resumed(resumed(first, more, compile).train([2]), plain, compile)
     assert_close(third.train([3]).snapshot(), first.train([2, 3]).snapshot())
+
+
+def test_a_second_stage_of_one_kind_does_not_take_the_firsts_value():
+    saved = Run(gx.chain(ADAMW, gx.clip(0.01)), 1.0, False).step(1.0)
+    with pytest.warns(UserWarning, match="clip.max_delta"):
+        (group,) = resumed(saved, gx.chain(gx.clip(5.0), ADAMW, gx.clip(0.01))).opt.param_groups
+    assert (group["clip.max_delta"], group["max_delta"]) == (5.0, 0.01)
+
+
+def test_training_checkpoint_is_refused_while_the_weights_are_swapped():
+    run = Run(gx.chain(ADAMW, gx.average_weights()), 1.0, False).step(1.0)
+    saved = run.opt.state_dict()
+    run.opt.eval()
+    with pytest.raises(ValueError, match=r"train\(\)"):
+        run.opt.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])

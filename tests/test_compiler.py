@@ -146,6 +146,24 @@ def test_state_with_an_extra_dimension_lines_up_with_a_transposed_parameter():
     assert "keep runs" not in compare(tx, {"w": torch.randn(3, 4).T})
 
 
+def test_fallback_may_keep_a_view_of_the_parameter():
+    tx = gx.per_tensor("row", lambda state, grad, param: (grad, {"first": param[0]}), lambda param: {"first": param[0]})
+    assert "Fallback: row" in compare(tx, {"w": torch.randn(2, 3)})
+
+
+def test_transposed_complex_parameter_is_not_scrambled(compile):
+    grad = torch.arange(6.0).view(2, 3) * (1 + 2j)
+    assert_close(Run(gx.sgd(1.0), torch.zeros(3, 2, dtype=torch.cfloat).T, compile).step(grad).p, -grad)
+
+
+def test_gradients_that_are_only_a_flag_are_read_right(compile):
+    run = Run(gx.sgd(1.0), {"zero": torch.ones(4), "negative": torch.ones(())}, compile).train([0])
+    before = run.snapshot()["params"]
+    run.params["zero"].grad, run.params["negative"].grad = torch._efficientzerotensor(4), torch.tensor(3j).conj().imag
+    run.opt.step()
+    assert_close(run.params, {"zero": before["zero"], "negative": before["negative"] + 3})
+
+
 def test_error_inside_a_fallback_changes_nothing():
     run = Run(gx.chain(gx.adamw(0.1), rule(lambda g, p: torch.linalg.cholesky(-g.abs()))), torch.ones(2, 2))
     before = run.snapshot()

@@ -19,6 +19,12 @@ from tests.runs import assert_close, assert_same_bits
 STEPS, RESUME, SPIKE, MICROBATCHES = 12, 8, 9, 2
 
 
+@pytest.fixture(autouse=True)
+def _no_state_from_another_accelerator():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+
+
 def guarded():
     @gx.once(metrics=["loss"])
     def report(state, *, loss):
@@ -139,7 +145,6 @@ def test_trainer_with_another_optimizer_is_refused(tmp_path):
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_accelerate_gives_the_true_loss_and_logs_metrics(scaled):
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator, model, logs = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=MICROBATCHES), Model(), []
     accelerator.log = lambda values, step: logs.append(values)
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0) if scaled else None
@@ -154,7 +159,6 @@ def test_accelerate_gives_the_true_loss_and_logs_metrics(scaled):
     assert_as_plain_loop(model, logs, every=2)
     with pytest.warns(UserWarning, match="hides gradient spikes"):
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class Module(lightning.LightningModule):

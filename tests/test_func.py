@@ -72,6 +72,8 @@ def test_functional_step_equals_the_adapters():
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_vmap_trains_an_ensemble(name):
+    if "bf16" in name and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"):
+        pytest.skip("this torch cannot vmap a view as another dtype")
     tx, models = CHAINS[name], [mlp(seed) for seed in range(3)]
     step = make_step(tx)
     together = vmap(lambda params: train(tx, params, step))(stack_module_state(models)[0])

@@ -226,6 +226,14 @@ def test_tied_weights_step_once_and_aliased_ones_twice(compile):
         assert model[0].weight == -steps
 
 
+def test_spike_history_outlives_the_first_group(compile):
+    run = Run(full_stack(4), {"a": 1.0}, compile).train(range(3))
+    run.params = {"b": torch.ones((), requires_grad=True)}
+    run.opt.add_param_group({"params": list(run.params.items())})
+    del run.opt.param_groups[0]
+    assert run.step({"b": 0.0}, loss=50.0).metric("skipped") == 1
+
+
 def test_hooks_run():
     run, calls = Run(gx.adamw(), 1.0), []
     for kind in (

@@ -39,8 +39,12 @@ POINTWISE = {
     "rpow": lambda x, y: 0.9**x,
     "atan2": lambda x, y: torch.atan2(_tame(x), _tame(y)),
     "hypot": lambda x, y: torch.hypot(_tame(x), _tame(y)),
-    "remainder": lambda x, y: _tame(x) % 0.75,
-    "floor_divide": lambda x, y: _tame(x) // 0.75,
+    "remainder": lambda x, y: _tame(x).float() % 0.75 + _tame(y) % 2,
+    "floor_divide": lambda x, y: _tame(x).float() // 0.75,
+    "exact_at_powers": lambda x, y: (10 ** _tame(x).double().clamp(0, 9).round()).floor().log10().floor(),
+    "large_whole": lambda x, y: (
+        (_tame(x).long() * 123456789012345678 + 12345) % 1009 + _tame(x).long() // (_tame(y).long() | 1)
+    ),
     "whole": lambda x, y: (_tame(x).long() * 3 % 4 + (_tame(y).int() << 2) // 3 - (~_tame(x).int() >> 1)).abs(),
     "clamp": lambda x, y: x.clamp(-1, 2) + x.clamp(min=y) + x.clamp_max(0.25),
     "lerp": lambda x, y: _tame(x).lerp(_tame(y), 0.25) + _tame(x).lerp(_tame(y), 0.75),
@@ -70,6 +74,7 @@ FUSABLE = {
     "any": lambda g, p: torch.where((g > 0).any() & ~(g > 0).all(), g, -g),
     "normalize": lambda g, p: torch.nn.functional.normalize(g, dim=-1),
     "in_place": _in_place,
+    "device": lambda g, p: g.to(p.device) * (1 if g.device.type == "meta" else 2),
 }
 
 _OUTSIDE = torch.tensor(2.0)
@@ -80,6 +85,7 @@ UNFUSABLE = {
     "branch": (lambda g, p: g if g.sum() > 0 else -g, "on the host"),
     "size_branch": (lambda g, p: g.abs() if g.numel() > 10 else g, "different sizes"),
     "captured": (lambda g, p: g * _OUTSIDE, "not among its arguments"),
+    "data": (lambda g, p: (x := g.clone(), setattr(x, "data", g * 2))[0], "assigns"),
     "slice": (lambda g, p: g - g[:1], "slice"),
     "view_write": (lambda g, p: (x := g.clone(), x.view(-1).mul_(2))[0], "view"),
 }

@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,7 @@ FORMAT = 1
 
 _STRUCTURE = ("params", "param_names", "branch", OWN_KEY)
 _TORCH_FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
+_SUFFIX = re.compile(r"_\d+(?=\.\w+$)")
 # What DDP, torch.compile and activation checkpointing add to a parameter's name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")
 
@@ -50,13 +53,17 @@ class Loaded:
     mode: str
 
 
-def read(state_dict: Any, roster: Roster, groups: list[Group]) -> Loaded:
+def read(state_dict: Any, roster: Roster, groups: list[Group], current_mode: str) -> Loaded:
     if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
         raise _refusal("it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'")
     layout, saved_groups = roster.layout, state_dict["param_groups"]
     record = next((group[OWN_KEY] for group in saved_groups if OWN_KEY in group), None)
-    renamed = _check_chain(record, layout) if record else {}
+    # torch's group holds a scheduler's current value, which must not become the peak of a schedule.
+    unscheduled: dict[str, str | None] = {setting.key: None for setting in layout.settings if setting.knob.scheduled}
+    renamed = _check_chain(record, layout) if record else unscheduled
     mode = record["mode"] if record else "train"
+    if mode == "train" and current_mode == "eval":
+        raise _refusal("the evaluation weights are swapped in, and it was saved in training. Call train() first")
     names = iter(param_groups.names(groups))
     loaded = Loaded([], {}, _read_shared(record, layout, home_device(param_groups.parameters(groups))), mode)
     for group, (saved, keys) in zip(groups, _match_groups(groups, saved_groups), strict=True):
@@ -98,9 +105,15 @@ def _check_chain(record: dict[str, Any], layout: Layout) -> dict[str, str | None
             f"its stages with state are {description['stages']}, but this chain's are {_stateful_stages(layout)}"
         )
     keys = {setting.full_name: setting.key for setting in layout.settings}
+    ours, theirs = (Counter(_SUFFIX.sub("", name) for name in each) for each in (keys, description["keys"]))
     renamed: dict[str, str | None] = {}
     for full_name, key in description["keys"].items():
-        renamed[key] = keys.get(full_name) or renamed.get(key)
+        # Suffixes count positions, so once one of several like stages comes or goes, they say nothing.
+        kind = _SUFFIX.sub("", full_name)
+        if ours[kind] not in (0, theirs[kind]):
+            counts = f"{theirs[kind]} times in the checkpoint and {ours[kind]} here"
+            warnings.warn(f"{kind} occurs {counts}, so its saved value is not loaded.", stacklevel=2)
+        renamed[key] = (keys.get(full_name) if ours[kind] == theirs[kind] else None) or renamed.get(key)
     return renamed
 
 

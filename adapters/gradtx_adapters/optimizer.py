@@ -45,7 +45,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
-    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed")
+    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_record")
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Optimizer(torch.optim.Optimizer):
         self._assemble()
         check_zero_redundancy(self._layout, shard_group)
         super().__init__(params, {setting.key: setting.knob.default for setting in reversed(self._layout.settings)})
-        self.param_groups[0][OWN_KEY] = checkpoints.new_record(self._layout)
+        self._last_record = self.param_groups[0][OWN_KEY] = checkpoints.new_record(self._layout)
         if shard_group is None:
             routes = [groups.route_of(self._layout, group) for group in self.param_groups for _ in group["params"]]
             self._layout.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
@@ -226,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
-        loaded = checkpoints.read(state_dict, self._roster, self.param_groups)
+        loaded = checkpoints.read(state_dict, self._roster, self.param_groups, self._record["mode"])
         for group, values in zip(self.param_groups, loaded.groups, strict=True):
             group.update(values)
         self._stored_state.clear()
@@ -248,14 +248,21 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _record(self) -> dict[str, Any]:
-        record: dict[str, Any] = self.param_groups[0][OWN_KEY]
+        """What belongs to no parameter. It moves to the new first group if groups are reordered or removed."""
+        record: dict[str, Any] | None = self.param_groups[0].get(OWN_KEY)
+        if record is None:
+            for group in self.param_groups:
+                group.pop(OWN_KEY, None)
+            record = self.param_groups[0][OWN_KEY] = self._last_record
+        if record is not self._last_record:
+            self._last_record = record
         return record
 
     def _observed_means(self) -> dict[str, Scalar]:
         return {name: total / count for name, (total, count) in self._observed.items()}
 
     def _look_over(self) -> None:
-        self._roster.update(self.param_groups, self._stored_state)
+        self._roster.update(self.param_groups, self._stored_state, self._record["shared"])
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

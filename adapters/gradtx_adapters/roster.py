@@ -4,16 +4,17 @@ Kernels work on raw addresses, while users and frameworks move, cast, swap and u
 each step compares a cheap fingerprint of everything that matters, and looks closely only when that differs.
 """
 
+import array
 import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.families import Member
-from gradtx.compiler.operands import is_dense, is_wrapper, plain
+from gradtx.compiler.operands import is_dense, is_lazy, is_wrapper, materialized, plain
 from gradtx.compiler.sharding import is_dtensor, local
 from gradtx.core.engine import State
 from gradtx.core.layout import Layout
@@ -21,7 +22,7 @@ from gradtx.core.transform import home_device
 from gradtx.core.tree import check_match
 from gradtx_adapters import groups as param_groups
 from gradtx_adapters.entries import EntryMaker, Slot
-from gradtx_adapters.groups import OWN_KEY, Group
+from gradtx_adapters.groups import Group
 from gradtx_adapters.guards import KindGuard
 
 _GRAD = operator.attrgetter("grad")
@@ -44,17 +45,17 @@ class Roster:
         self.invalidate()
 
     def invalidate(self) -> None:
-        self._fingerprint: object = None
+        self._objects: list[object] | None = None
 
     @property
     def is_stale(self) -> bool:
-        return self._fingerprint is None
+        return self._objects is None
 
-    def update(self, groups: list[Group], state: dict[Tensor, Any]) -> None:
+    def update(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> None:
         with torch.no_grad():
-            if self.is_stale or self._identities(groups, state) != self._fingerprint or self._has_moved():
+            if self._has_changed(_objects(groups, state, shared)):
                 with torch.inference_mode(False), torch.no_grad():
-                    self._refresh(groups, state)
+                    self._refresh(groups, state, shared)
 
     def gradients(self) -> list[Tensor | None]:
         """Each member's gradient as a dense, real tensor on this rank. None of them is ever written."""
@@ -65,7 +66,7 @@ class Roster:
         for position, (member, grad) in enumerate(zip(self.members, grads, strict=True)):
             if grad is None:
                 is_usual = False
-            elif not self._are_plain or _GRAD_KIND(grad) != self._grad_kinds[position]:
+            elif not self._are_plain or _GRAD_KIND(grad) != self._grad_kinds[position] or is_lazy(grad):
                 grads[position], is_usual = self._unusual_gradient(member, grad), False
         if is_usual:
             self._usual_grads = KindGuard(grads)
@@ -84,28 +85,26 @@ class Roster:
         if grad.dtype != member.grad_dtype:
             member.grad_dtype = grad.dtype
             self._describe()
-        return plain(grad)
+        return materialized(plain(grad))
 
-    def _identities(self, groups: list[Group], state: dict[Tensor, Any]) -> object:
-        shared = groups[0][OWN_KEY]["shared"].values()
-        entries = itertools.chain.from_iterable(map(dict.values, itertools.chain(state.values(), shared)))
-        return (
-            [list(map(id, group["params"])) for group in groups],
-            list(map(id, itertools.chain(state, entries))),
-            any(param.requires_grad or param.grad is not None for param in self._frozen),
-        )
-
-    def _has_moved(self) -> bool:
+    def _has_changed(self, objects: list[object]) -> bool:
+        if self._objects is None or len(objects) != len(self._objects):
+            return True
+        if not all(map(operator.is_, objects, self._objects)):
+            return True
+        if any(param.requires_grad or param.grad is not None for param in self._frozen):
+            return True
         params, addresses = self._memory()
         return addresses != self._addresses or not self._param_guard.holds(params)
 
-    def _memory(self) -> tuple[list[Tensor], list[int]]:
+    def _memory(self) -> tuple[list[Tensor], Sequence[int]]:
         params, entries = self._active_params, self._entries
         if self._is_sharded:
             params, entries = list(map(local, params)), list(map(local, entries))
-        return params, [] if self._has_wrappers else list(map(Tensor.data_ptr, itertools.chain(params, entries)))
+        tensors = () if self._has_wrappers else itertools.chain(params, entries)
+        return params, array.array("q", map(Tensor.data_ptr, tensors))
 
-    def _refresh(self, groups: list[Group], state: dict[Tensor, Any]) -> None:
+    def _refresh(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> None:
         params = param_groups.parameters(groups)
         self._follow_replaced(params, state)
         grad_dtypes = {(id(member.param), member.param.dtype): member.grad_dtype for member in self.members}
@@ -132,7 +131,7 @@ class Roster:
         self.members = [member for member in active if member.param.numel()]
         self._active_params, self._member_params = ([each.param for each in some] for some in (active, self.members))
         self.device = home_device(self._member_params or params)
-        self._move_shared(groups[0][OWN_KEY]["shared"])
+        self._move_shared(shared)
         self._entries = [
             each
             for own in (*(m.state for m in active), self.shared)
@@ -142,13 +141,11 @@ class Roster:
         self._is_sharded = any(map(is_dtensor, self._active_params))
         self._has_wrappers = any(map(is_wrapper, map(local, self._active_params + self._entries)))
         self._are_plain = not self._is_sharded and not any(map(Tensor.is_complex, self._member_params))
-        # Holding every object keeps its id from passing to another.
-        self._held = [*state, *(list(flat.values()) for flat in state.values())]
         self.obstacle = self._find_obstacle()
         self.group_count = len(groups)
         self._describe()
         local_params, self._addresses = self._memory()
-        self._fingerprint, self._param_guard = self._identities(groups, state), KindGuard(local_params)
+        self._objects, self._param_guard = _objects(groups, state, shared), KindGuard(local_params)
 
     def _describe(self) -> None:
         def memory(tensor: Any) -> Hashable:
@@ -195,9 +192,23 @@ class Roster:
                 raise ValueError(
                     f"The parameter {member.name!r} has no memory of its own to update: it is freed or expanded."
                 )
+            if is_lazy(param):
+                raise ValueError(f"The parameter {member.name!r} is a conjugate or negative view. Clone it.")
             if is_dense(param):
                 spans.append((param.data_ptr(), param.data_ptr() + param.nbytes, member.name))
         for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
             if start < end:
                 return f"the parameters {first!r} and {second!r} share memory"
         return None
+
+
+def _objects(groups: list[Group], state: dict[Tensor, Any], shared: State) -> list[object]:
+    """Every group, parameter and state entry, in an order that shows what belongs to what."""
+    objects: list[object] = []
+    for group in groups:
+        objects.append(group)
+        objects += group["params"]
+    objects += state
+    entries = itertools.chain(state.values(), shared.values())
+    objects += itertools.chain.from_iterable(map(dict.values, entries))
+    return objects

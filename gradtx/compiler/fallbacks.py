@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.graph import SHARED, STORED, Node
+from gradtx.compiler.operands import materialized
 from gradtx.compiler.planning import Pass, bodies
 from gradtx.compiler.recorder import Labels, axes_of, full_labels, shape_of
 from gradtx.compiler.sharding import Shards, local
+from gradtx.compiler.tracing import GRAD
 from gradtx.compiler.workspace import Workspace
 
 
@@ -55,6 +57,13 @@ class Fallbacks:
                 for arg, labels in zip(call.args, call.attr.inputs, strict=True)
             ]
             outputs = call.attr.function(inputs, self.workspace.device)
+            # A result may be a view of a parameter or of state, which the kernels are about to change.
+            changing = {
+                each.untyped_storage()
+                for each, arg in zip(inputs, call.args, strict=True)
+                if arg.op == "external" and arg.attr != GRAD
+            }
+            outputs = [each.clone() if materialized(each).untyped_storage() in changing else each for each in outputs]
             self._outputs[call, member] = [
                 each if labels is None else None for each, labels in zip(outputs, call.attr.outputs, strict=True)
             ]
@@ -67,7 +76,7 @@ class Fallbacks:
                     output = local(
                         shards.distribute(output, self._labels(call.attr.outputs[node.attr], call.family, member))
                     )
-                tensors[member] = output.resolve_neg().contiguous()
+                tensors[member] = materialized(output).contiguous()
         for node, tensors in results.items():
             if node.axes:
                 self._bind(node, tensors)

@@ -45,15 +45,33 @@ def _round(x: Node) -> Node:
 
 
 def _in_float64(formula: Callable[..., Node]) -> Callable[..., Node]:
-    """For formulas that lose digits to cancellation, and for whole numbers, which float64 holds exactly."""
+    """For formulas that lose digits to cancellation."""
     return lambda *args: formula(*(arg.to(torch.float64) for arg in args))
 
 
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
-    quotient = a.to(torch.float64) / b.to(torch.float64)
-    return _floor(quotient) if rounding_mode == "floor" else _trunc(quotient)
+    if a.dtype.is_floating_point:
+        if a.dtype == torch.float64 and not (b.op == "const" and b.attr.is_integer()):
+            raise Unfusable("takes a whole quotient in float64, which a rounded division would miss")
+        quotient = a.to(torch.float64) / b.to(torch.float64)
+        return _floor(quotient) if rounding_mode == "floor" else _trunc(quotient)
+    # Values behind a closed gate may be anything, and these two divisors can trap.
+    truncated = (b.apply("eq", 0) | b.apply("eq", -1)).select(a * b, a.apply("quotient", (_abs(b) < 2).select(1, b)))
+    is_too_high = (truncated * b).apply("ne", a) & (a < 0).apply("xor", b < 0)
+    return is_too_high.select(truncated - 1, truncated) if rounding_mode == "floor" else truncated
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    quotient = _divide(a, b, "floor")
+    return a.to(quotient.dtype) - quotient * b.to(quotient.dtype)
+
+
+def _logarithm(x: Node, base: int) -> Node:
+    result = x.to(torch.float64).apply("log") / math.log(base)
+    # A power of the base must give its exponent exactly, because a floor may follow.
+    return (_abs(result - _round(result)) < _abs(result) * 4e-16).select(_round(result), result)
 
 
 def _power(base: Node, exponent: Node) -> Node:
@@ -66,6 +84,7 @@ def _power(base: Node, exponent: Node) -> Node:
     base, exponent = base.to(torch.float64), exponent.to(torch.float64)
     size = (exponent * _abs(base).apply("log")).apply("exp")
     is_whole, is_even = (_floor(each).apply("eq", each) for each in (exponent, exponent / 2))
+    size = (is_whole & (exponent > 0) & _floor(base).apply("eq", base)).select(_round(size), size)
     signed = is_whole.select(is_even.select(size, _copysign(size, base)), (base < 0).select(math.nan, size))
     return (exponent.apply("eq", 0) | base.apply("eq", 1)).select(1, signed)
 
@@ -150,9 +169,9 @@ POINTWISE: dict[str, Callable[..., Node]] = {
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
     "hypot": _in_float64(lambda a, b: (a * a + b * b).apply("sqrt")),
     "lerp": _lerp,
-    "log10": _in_float64(lambda x: x.apply("log") / math.log(10)),
+    "log10": lambda x: _logarithm(x, 10),
     "log1p": _in_float64(_log1p),
-    "log2": _in_float64(lambda x: x.apply("log") / math.log(2)),
+    "log2": lambda x: _logarithm(x, 2),
     "maximum": _maximum,
     "minimum": _minimum,
     "mul": lambda a, b: a * b,
@@ -161,7 +180,7 @@ POINTWISE: dict[str, Callable[..., Node]] = {
     "pow": _power,
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x: _maximum(x, x.like(0)),
-    "remainder": _in_float64(lambda a, b: a - _floor(a / b) * b),
+    "remainder": _remainder,
     "round": _round,
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "rsub": lambda a, b, alpha=1: b - a * alpha,

@@ -76,3 +76,16 @@ class Column:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass decides what the tensor's values are, so that its address says nothing."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a flag changes what the memory means. Autograd hands out such gradients, and a zero one has no memory."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def materialized(tensor: Tensor) -> Tensor:
+    return (
+        torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        if tensor._is_zerotensor()
+        else tensor.resolve_neg()
+    )

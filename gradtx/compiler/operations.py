@@ -1,6 +1,7 @@
 """The element-wise operations that kernels are made of, in each of the three languages."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ OPERATIONS = {
     "sub": _infix("-", torch.sub),
     "mul": _infix("*", torch.mul),
     "div": _infix("/", torch.div, "tl.div_rn({0}, {1})"),
+    "quotient": Operation("{0} / {1}", "{0} // {1}", partial(torch.div, rounding_mode="trunc")),
     "lt": _infix("<", torch.lt),
     "le": _infix("<=", torch.le),
     "eq": _infix("==", torch.eq),

@@ -53,9 +53,9 @@ def shape_of(labels: Labels, sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = graph
+        self.graph, self.device = graph, device
         self.family = SHARED
         self.sizes: tuple[int, ...] = ()  # Of the stand-in for the current family.
         self.number: Callable[[float, torch.dtype], Node] = graph.constant
@@ -252,5 +252,13 @@ class _PythonLevel(TorchFunctionMode):
                 raise Unfusable("reads a tensor's value on the host")
             if name in _LAYOUT_READERS:
                 raise Unfusable(f"asks for a tensor's {name}")
+            if name == "__set__":
+                raise Unfusable("assigns to an attribute of a tensor")
+            # A rule must see the real device, in case it branches on it, yet make its tensors on the meta one.
+            if name == "device" and func.__name__ == "__get__":
+                return recorder.device
+            args = ["meta" if isinstance(each, torch.device) and each == recorder.device else each for each in args]
+            if isinstance(kwargs.get("device"), torch.device) and kwargs["device"] == recorder.device:
+                kwargs = kwargs | {"device": "meta"}
             recorder.read_sizes |= name in _SIZE_READERS
         return func(*args, **kwargs)

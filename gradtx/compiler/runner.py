@@ -142,12 +142,12 @@ class Runner:
         if family not in self._grad_nodes:
             return
         node, orders = self._grad_nodes[family], self._orders[family]
-        if not all(present) or list(map(Tensor.stride, own)) != orders:
+        if not all(present) or not all(map(operator.eq, map(Tensor.stride, own), orders)):
             nothing = self._nothing.view(node.dtype)[:1]
             for member, grad in enumerate(own):
                 if grad is None:
                     own[member] = nothing
-                elif not has_strides(grad, orders[member]) or grad.is_neg():
+                elif not has_strides(grad, orders[member]):
                     own[member] = with_strides(grad, orders[member])
                     self.copied_grads.add(self.members[positions[member]].name)
         self.workspace.bind(node, own)

@@ -73,7 +73,7 @@ class _Tracer(Host):
     def __init__(self, layout: Layout, families: list[Family], members: list[Member], exchange: Exchange | None):
         self.layout, self.families, self.members, self._exchange = layout, families, members, exchange
         self.graph = Graph()
-        self.recorder = Recorder(self.graph)
+        self.recorder = Recorder(self.graph, members[0].param.device)
         self.traced = Trace(families)
         self._family_of: dict[Leaf | None, int] = {None: SHARED}
 

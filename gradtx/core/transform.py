@@ -118,9 +118,9 @@ def eval_params(transform: Transform, state: TreeState, params: PyTree) -> PyTre
 def eval_weights(place: Place, entries: Entries, param: Tensor, group: dict[str, Any]) -> Tensor:
     rule = place.stage.eval_weights
     assert rule is not None
-    keywords = {name: value for name, value in place.stage.fixed.items() if name in rule.required}
+    keywords = {name: value for name, value in place.stage.fixed.items() if rule.takes(name)}
     for name, setting in place.settings.items():
-        if name in rule.required:
+        if rule.takes(name):
             scalars = tuple(wide_scalar(each, param.device) for each in setting.choose({}, group))
             keywords[name] = scalars[: setting.knob.length] if setting.knob.length else scalars[0]
     weights: Tensor = rule.function(entries, param.to(working_dtype(param.dtype)), **keywords)

@@ -13,7 +13,8 @@ _LEAST_SHARE = 1e-3
 def cautious(tx: Transform) -> Transform:
     """Keep only the elements of the update of `tx` that go downhill, and divide by the share that is kept.
 
-    The paper's C-AdamW leaves weight decay out of it:
+    Downhill is told by the sign of the `rate` offer, so `tx` may negate only through `scale_by_lr` or another stage
+    that offers it. The paper's C-AdamW leaves weight decay out of it:
     `chain(cautious(scale_by_adam()), add_decayed_weights(), scale_by_lr(lr))`.
     """
 

@@ -29,9 +29,11 @@ def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
         if not state:
             return Output()
         wanted = grad + state["compensation"]
-        bits = (param + wanted).to(stored_dtype).view(torch.int16)
-        # Inductor drops a cast down and up again, and a pair of views too, unless something works on the bits.
-        rounded = ((bits & 0x7FFF) | (bits & -0x8000)).view(stored_dtype)
+        rounded = (param + wanted).to(stored_dtype)
+        if torch.compiler.is_compiling():
+            # Inductor drops a cast down and up again, and a pair of views too, unless something works on the bits.
+            bits = rounded.view(torch.int16)
+            rounded = ((bits & 0x7FFF) | (bits & -0x8000)).view(stored_dtype)
         applied = rounded.to(param.dtype) - param
         return Output(applied, {"compensation": wanted - applied})
 

@@ -136,7 +136,8 @@ def test_full_stack_takes_at_most_20_launches_and_never_syncs_or_allocates(monke
     monkeypatch.setattr(triton_backend.TritonBackend, "launcher", counted)
     shapes = {f"p{index}": [(600,), (20, 30), ()][index % 3] for index in range(count)}
     run, loss = Run(full_stack(), on_device(random_tree(0, shapes=shapes))), torch.ones((), device=DEVICE)
-    with operations:
+    run.train([0])
+    with operations:  # A new dispatch mode makes the next step look its tensors over again.
         run.train([0])
     launches.clear()
     operations.outputs.clear()
