@@ -98,12 +98,12 @@ def _warn_of_unused_keys(layout: Layout, group: Group) -> None:
 def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
     """A row of every hyperparameter for each group, and one more for the rules that run once. All are checked."""
     rows: list[list[Scalar]] = []
-    shared: dict[str, tuple[Scalar, ...]] = {}
+    shared: dict[str, list[Scalar]] = {}
     for index, group in enumerate(groups):
         rows.append([0.0] * layout.width)
         for setting in settings_on(layout, route_of(layout, group)):
             try:
-                scalars = _on_host(setting, setting.choose(call, group))
+                scalars = [_on_host(setting, each) for each in setting.choose(call, group)]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In param group {index}: {error}") from None
             slots = layout.slots[setting.full_name]
@@ -121,12 +121,11 @@ def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -
     return [number for row in rows for number in row]
 
 
-def _on_host(setting: Setting, scalars: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
-    """Check the tensors that can be read without waiting for a device."""
-    return tuple(
-        setting.knob.interval.check(setting.key, each.item()) if isinstance(each, Tensor) and each.is_cpu else each
-        for each in scalars
-    )
+def _on_host(setting: Setting, number: Scalar) -> Scalar:
+    """Check a tensor that can be read without waiting for a device."""
+    if isinstance(number, float) or not number.is_cpu:
+        return number
+    return setting.knob.interval.check(setting.key, number.item())
 
 
 def _differ(first: Iterable[Scalar], second: Iterable[Scalar]) -> bool:

@@ -52,10 +52,9 @@ class Roster:
         return self._objects is None
 
     def update(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> None:
-        with torch.no_grad():
-            if self._has_changed(_objects(groups, state, shared)):
-                with torch.inference_mode(False), torch.no_grad():
-                    self._refresh(groups, state, shared)
+        if self._has_changed(_objects(groups, state, shared)):
+            with torch.inference_mode(False), torch.no_grad():
+                self._refresh(groups, state, shared)
 
     def gradients(self) -> list[Tensor | None]:
         """Each member's gradient as a dense, real tensor on this rank. None of them is ever written."""
@@ -100,7 +99,8 @@ class Roster:
     def _memory(self) -> tuple[list[Tensor], Sequence[int]]:
         params, entries = self._active_params, self._entries
         if self._is_sharded:
-            params, entries = list(map(local, params)), list(map(local, entries))
+            with torch.no_grad():
+                params, entries = list(map(local, params)), list(map(local, entries))
         tensors = () if self._has_wrappers else itertools.chain(params, entries)
         return params, array.array("q", map(Tensor.data_ptr, tensors))
 

@@ -111,7 +111,7 @@ class Runner:
                 action()
             for old, new in self._fallbacks.boxed_writes():
                 old.copy_(new)
-            for column, is_written in self._written_members():
+            for column, is_written in self._written_members() if self._copied else ():
                 column.copy_out(is_written)
             return workspace.metrics.clone()
         finally:
@@ -130,9 +130,9 @@ class Runner:
 
     def _bump_versions(self) -> None:
         """Autograd must still notice a graph that used the old values."""
-        for column, is_written in self._written_members():
-            for tensors in column.versioned:
-                torch.autograd.graph.increment_version(itertools.compress(tensors, is_written))
+        written = self._written_members()
+        tensors = (itertools.compress(each, is_written) for column, is_written in written for each in column.versioned)
+        torch.autograd.graph.increment_version(itertools.chain.from_iterable(tensors))
 
     def _bind_grads(self, family: int, grads: Sequence[Tensor | None]) -> None:
         positions = self.plan.trace.families[family].members
