@@ -18,7 +18,7 @@ _COUNT = "rounding_step"
 def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
     """Carry to the next step whatever rounding to a 16-bit parameter would lose. It goes last in a chain.
 
-    Other parameters pass through and get no state. Zamirai et al. 2020, arXiv:2010.06192.
+    Other parameters pass through and get no state.
     """
 
     def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
