@@ -57,6 +57,12 @@ def test_spike_two_steps_after_a_resume_is_skipped(compile):
     assert second.train([12]).step(random_tree(13), loss=50.0).metric("skipped") == 1
 
 
+def test_loaded_state_follows_a_parameter_that_is_replaced_before_the_next_step():
+    run = resumed(Run(ADAMW, [1.0]).step([1.0]), ADAMW)
+    run.opt.param_groups[0]["params"][0] = run.params["p"] = run.p.clone().requires_grad_()
+    assert run.step([1.0]).snapshot()["state"]["p"]["step"] == 2
+
+
 def test_loaded_state_is_not_shared(compile):
     tx = gx.chain(gx.skip_on_spike(), ADAMW)
     a, b = Run(tx, 1.0, compile).step(1, loss=1.0), Run(tx, 1.0, compile)

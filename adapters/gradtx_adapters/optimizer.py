@@ -17,7 +17,8 @@ from gradtx.transforms.precision import kahan as kahan_transform
 from gradtx_adapters import checkpoints, groups, swapping
 from gradtx_adapters.groups import OWN_KEY, Group
 from gradtx_adapters.loss_scaling import unscale
-from gradtx_adapters.ranks import Ranks, check_zero_redundancy
+from gradtx_adapters.partial_models import check_zero_redundancy
+from gradtx_adapters.ranks import Ranks
 from gradtx_adapters.roster import Roster
 from gradtx_adapters.stepper import Metrics, Stepper
 
@@ -180,10 +181,8 @@ class Optimizer(torch.optim.Optimizer):
         layout = self._layout
         if (found_inf := getattr(self, "found_inf", None)) is not None:
             scale = getattr(self, "grad_scale", None)
-            layout, given = (
-                self._scaled_layout,
-                given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale},
-            )
+            layout = self._scaled_layout
+            given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
         numbers = groups.read_numbers(layout, self.param_groups, call)
         self._look_over()
         grads = self._roster.gradients()
@@ -233,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stored_state.update(loaded.state)
         self._record.update(shared=loaded.shared, mode=loaded.mode)
         self._observed.clear()
-        self._roster.invalidate()
+        self._look_over()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -79,7 +79,9 @@ class Roster:
         if is_dtensor(grad):
             if grad.placements != param.placements or grad.device_mesh != param.device_mesh:
                 grad = grad.redistribute(param.device_mesh, param.placements)
-            grad = getattr(local(grad), "wait", lambda: local(grad))()
+            grad = local(grad)
+            if hasattr(grad, "wait"):  # A collective's result has no values of its own until then.
+                grad = grad.wait()
             check_match(member.name, local(param), grad, "This rank's gradient")
         if grad.dtype != member.grad_dtype:
             member.grad_dtype = grad.dtype

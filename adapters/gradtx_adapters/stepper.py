@@ -20,7 +20,7 @@ from gradtx.compiler.tracing import trace
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.layout import Layout
 from gradtx_adapters.eager import EagerRunner
-from gradtx_adapters.ranks import check_flat_slices
+from gradtx_adapters.partial_models import check_flat_slices
 from gradtx_adapters.roster import Roster
 
 
@@ -77,14 +77,11 @@ class Stepper:
 
     def explain(self) -> str:
         layout = self.roster.layout
-        runner = self._choose(
-            *(self._last or (layout, tuple(name for name, required in layout.inputs.items() if required)))
-        ).runner
-        return (
-            explain(runner)
-            if isinstance(runner, Runner)
-            else f"Fallback: the whole chain runs eagerly, because {runner.reason}"
-        )
+        required = tuple(name for name, is_required in layout.inputs.items() if is_required)
+        runner = self._choose(*self._last or (layout, required)).runner
+        if isinstance(runner, Runner):
+            return explain(runner)
+        return f"Fallback: the whole chain runs eagerly, because {runner.reason}"
 
     def _choose(self, layout: Layout, inputs: tuple[str, ...]) -> _Choice:
         roster, key = self.roster, (layout, inputs)
@@ -106,13 +103,8 @@ class Stepper:
     def _build(self, layout: Layout, inputs: tuple[str, ...]) -> Runner | EagerRunner:
         roster = self.roster
         check_flat_slices(layout, roster, inputs, self.shard_group)
-        if roster.active:
-            entries: dict[str, set[str]] = {}
-            for member in roster.active:
-                for stage, state in member.state.items():
-                    entries.setdefault(stage, set()).update(state)
-            if self.shard_group is None:
-                layout.check_watched_entries(entries)
+        if roster.active and self.shard_group is None:
+            layout.check_watched_entries(item for member in roster.active for item in member.state.items())
         exchange = partial(sharding.exchange, self.shard_group) if self.shard_group else None
         is_sharded = any(sharding.is_dtensor(member.param) for member in roster.members)
 

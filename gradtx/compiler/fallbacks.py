@@ -23,13 +23,8 @@ class Fallbacks:
         owner: Callable[[Node, int], Tensor],
     ) -> None:
         """`shapes` are the members' own on this rank, and `owner` finds a member's parameter or state entry."""
-        self.workspace, self.plan, self.shapes, self.shards, self.owner = (
-            workspace,
-            workspace.plan,
-            shapes,
-            shards,
-            owner,
-        )
+        self.workspace, self.plan = workspace, workspace.plan
+        self.shapes, self.shards, self.owner = shapes, shards, owner
         self._results = {
             call: [node for node in workspace.nodes if node.op == "result" and node.args[0] is call]
             for call in self.plan.calls

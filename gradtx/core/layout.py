@@ -100,10 +100,11 @@ class Layout:
                         f"The first names are {list(routes)[:5]}."
                     )
 
-    def check_watched_entries(self, entries: Mapping[str, Collection[str]]) -> None:
-        """Refuse to record an entry that no parameter has. `entries` lists each stage's."""
+    def check_watched_entries(self, states: Iterable[tuple[str, Entries]]) -> None:
+        """Refuse to record an entry that no parameter has. `states` pairs stages with each parameter's entries."""
+        kept = {(stage, entry) for stage, entries in states for entry in entries}
         for place in self.places:
-            found = sorted({entry for name in place.watched for entry in entries.get(name, ())})
+            found = sorted({entry for stage, entry in kept if stage in place.watched})
             for entry in place.stage.watched_entries:
                 if entry not in found:
                     raise ValueError(f"{place.name}: no parameter has the state entry {entry!r}. There are {found}.")

@@ -42,8 +42,7 @@ class Transform(Built):
             }
             if any(parts.values()):
                 state[place.name] = {name: part for name, part in parts.items() if part}
-        entries = {name: set().union(*part.get("params", {}).values()) for name, part in state.items()}
-        self._layout.check_watched_entries(entries)
+        self._layout.check_watched_entries(item for name in real for item in _entries_of(state, name).items())
         return state
 
     def __call__(self, state: TreeState, grads: PyTree, params: PyTree, /, **inputs: Any) -> tuple[PyTree, TreeState]:
