@@ -123,7 +123,7 @@ def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -
 
 def _on_host(setting: Setting, number: Scalar) -> Scalar:
     """Check a tensor that can be read without waiting for a device."""
-    if isinstance(number, float) or not number.is_cpu:
+    if not isinstance(number, Tensor) or not number.is_cpu:
         return number
     return setting.knob.interval.check(setting.key, number.item())
 
