@@ -92,7 +92,9 @@ class Knob:
     def __init__(self, name: str, given: Any) -> None:
         if not isinstance(given, Bounded):
             given = within(given, "[-inf, inf]", len(given) if isinstance(given, tuple | list) else None)
-        self.name, self.interval, self.length = name, given.interval, given.length
+        self.name = name
+        self.interval: Interval = given.interval
+        self.length: int | None = given.length
         elements = self._elements(name, given.value)
         self.schedules = tuple(each if isinstance(each, Schedule) else None for each in elements)
         self.scheduled = any(self.schedules)
@@ -129,7 +131,7 @@ class Knob:
         if isinstance(value, Schedule):
             raise TypeError(f"{key} is a schedule. Give it to the transform; a group or a call takes a number.")
         # Comparing a float would make torch.compile specialise on it.
-        return value if torch.compiler.is_compiling() else self.interval.check(key, value)  # type: ignore[no-any-return]
+        return value if torch.compiler.is_compiling() else self.interval.check(key, value)
 
 
 @dataclass(frozen=True)
