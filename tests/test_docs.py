@@ -26,7 +26,7 @@ def code_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_page_runs_as_a_script(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page))
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)

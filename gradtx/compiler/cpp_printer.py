@@ -4,9 +4,11 @@ import math
 
 import torch
 
+from gradtx.compiler.bodies import Body
+from gradtx.compiler.cpp_segments import BLOCK, segments
 from gradtx.compiler.graph import NARROW, Node
 from gradtx.compiler.operations import OPERATIONS
-from gradtx.compiler.planning import Body, Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.planning import Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.printing import (
     Printed,
     Table,
@@ -126,7 +128,7 @@ class _Printer:
             return []
         family, view = kernel.family, kernel.view
         before_tile = [self._define(node, self._scalar(node, family)) for node in body.loads if not node.axes]
-        before_row, inner, after_row, after_tile, clauses = (list[str]() for _ in range(5))
+        before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(6))
 
         def element(node: Node) -> str:
             pointer = f"p{len(before_row)}"
@@ -136,11 +138,12 @@ class _Printer:
         for node in body.loads:
             if node.axes:
                 place = element(node)
-                (inner if set(node.axes) & set(view.columns) else before_row).append(self._define(node, place))
+                (loads if set(node.axes) & set(view.columns) else before_row).append(self._define(node, place))
+        computed = {}
         for node, args in body.computed:
             index = f"{row_offset(view, node.axes, '/')} + c0 + j"
-            inner.append(self._define(node, index if node.op == "index" else self._expression(node, args)))
-        inner += [f"{element(target)} = {self.names[value]};" for target, value in body.stores]
+            computed[node] = self._define(node, index if node.op == "index" else self._expression(node, args))
+        results += [f"{element(target)} = {self.names[value]};" for target, value in body.stores]
         for position, (node, value) in enumerate(body.reductions):
             total, taken, is_max = f"a{position}", self.names[value], node.attr[0] == "max"
             start, partial = "-__builtin_inf()" if is_max else "0", Table("partial", family, node)
@@ -149,7 +152,7 @@ class _Printer:
                     f"auto {total} = {self._array(partial, 'double*')}[t] + (b * row_tiles + row_tile) * C + c0;"
                 )
                 before_tile.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
-                inner.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
+                results.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
                 continue
             # OpenMP's max drops a NaN, so NaNs are summed beside it.
             declaration = f"double {total} = {start}, {total}_nan = 0;"
@@ -157,7 +160,7 @@ class _Printer:
             larger = (
                 f"{total} = {taken} > {total} ? {taken} : {total}; {total}_nan += {taken} != {taken} ? {taken} : 0;"
             )
-            inner.append(larger if is_max else f"{total} += {taken};")
+            results.append(larger if is_max else f"{total} += {taken};")
             if view.reduces(node) == "all":
                 before_tile.append(declaration)
                 after_tile.append(f"{self._array(partial, 'double')}[tile] = {total} + {total}_nan;")
@@ -165,13 +168,31 @@ class _Printer:
                 before_row.append(declaration)
                 place = f"{self._array(partial, 'double*')}[t][(b * column_tiles + column_tile) * R + r]"
                 after_row.append(f"{place} = {total} + {total}_nan;")
-        row = [*before_row, " ".join(["#pragma omp simd", *clauses]), "for (i64 j = 0; j < width; j++) {", *inner, "}"]
-        rows = ["for (i64 r = r0; r < r1; r++) {", *row, *after_row, "}"]
+        row = self._row(body, loads, computed, results, clauses)
+        rows = ["for (i64 r = r0; r < r1; r++) {", *before_row, *row, *after_row, "}"]
         if gates := [self.names[node] for node in body.loads if node.dtype == torch.bool and not node.axes]:
             # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
             known = [f"const int {gate} = 1;" for gate in gates]
             rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *rows, "}"]
         return [*before_tile, *rows, *after_tile]
+
+    def _row(
+        self, body: Body, loads: list[str], computed: dict[Node, str], results: list[str], clauses: list[str]
+    ) -> list[str]:
+        """A loop over the row for each segment. Only the last one writes, so each may load what it needs."""
+        *earlier, last = segments(body)
+        block = BLOCK if earlier else "width"
+        lines = [f"for (i64 j0 = 0; j0 < width; j0 += {block}) {{", f"const i64 j1 = least(width, j0 + {block});"]
+        constants = [line for node, line in computed.items() if node.op == "const"]
+        start = ["for (i64 j = j0; j < j1; j++) {", *loads, *constants]
+        for segment in earlier:
+            buffers = {node: f"{self.names[node]}_block" for node in segment.kept}
+            lines += [f"{_register(node)} {buffer}[{BLOCK}];" for node, buffer in buffers.items()]
+            lines += ["#pragma omp simd", *start, *(computed[node] for node in segment.computed)]
+            lines += [*(f"{buffer}[j - j0] = {self.names[node]};" for node, buffer in buffers.items()), "}"]
+            start += [self._define(node, f"{buffer}[j - j0]") for node, buffer in buffers.items()]
+        lines += [" ".join(["#pragma omp simd", *clauses]), *start, *(computed[node] for node in last.computed)]
+        return [*lines, *results, "}", "}"]
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.slot(operand)}])"
@@ -188,7 +209,7 @@ class _Printer:
 
     def _define(self, node: Node, expression: str) -> str:
         name = self.names.setdefault(node, f"v{len(self.names)}")
-        return f"const {_REGISTER.get(node.dtype, 'int')} {name} = {expression};"
+        return f"const {_register(node)} {name} = {expression};"
 
     def _expression(self, node: Node, args: tuple[Node, ...]) -> str:
         names = [self.names[arg] for arg in args]
@@ -202,6 +223,10 @@ class _Printer:
                 return f"to_{_NARROW_NAMES[node.dtype]}({names[0]})"
             return f"from_{_NARROW_NAMES[node.args[0].dtype]}({names[0]})" if node.args[0].dtype in NARROW else names[0]
         return OPERATIONS[node.op].cpp.format(*names, f="f" if node.dtype == torch.float32 else "")
+
+
+def _register(node: Node) -> str:
+    return _REGISTER.get(node.dtype, "int")
 
 
 def _literal(value: float) -> str:

@@ -13,10 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from gradtx.compiler.bodies import Body, Store, body_of
 from gradtx.compiler.graph import STORED, Axes, Node, reachable
 from gradtx.compiler.tracing import GRAD, Trace
-
-Store: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
 
 
 class View(NamedTuple):
@@ -35,16 +34,6 @@ class View(NamedTuple):
         if not reduction.axes:
             return "all"
         return "rows" if self.columns[-1] in reduction.axes else "columns"
-
-
-@dataclass
-class Body:
-    """Straight-line code for one element, or for one member's scalars."""
-
-    loads: list[Node]
-    computed: list[tuple[Node, tuple[Node, ...]]]  # With their arguments.
-    stores: list[Store]
-    reductions: list[tuple[Node, Node]]  # With the value that each takes in.
 
 
 @dataclass(eq=False)
@@ -192,7 +181,7 @@ class _Planner:
 
         def keep_operands(values: Iterable[Node], axes: Axes, level: int) -> None:
             if axes:
-                self._keep(_body([(value, value) for value in values], [], axes, _same).loads, level)
+                self._keep(body_of([(value, value) for value in values], [], axes).loads, level)
 
         for (level, _, _, axes), work in self.work.items():
             keep_operands([value for _, value in work.stores] + [node.args[0] for node in work.reductions], axes, level)
@@ -206,9 +195,7 @@ class _Planner:
     def _kernels(self, level: int) -> list[Kernel]:
         here = {key[1:]: work for key, work in self.work.items() if key[0] == level}
         scalars = {
-            family: _body(work.stores, work.reductions, (), _same)
-            for (_, family, axes), work in here.items()
-            if not axes
+            family: body_of(work.stores, work.reductions, ()) for (_, family, axes), work in here.items() if not axes
         }
         kernels: list[Kernel] = [ScalarKernel(scalars)] if scalars else []
         # Small temporaries come before the kernels that read them, and small state after those that read it.
@@ -225,10 +212,10 @@ class _Planner:
         kernels = []
         for view, share in shares.items():
             stores = [store for store in share.stores if self._is_written_when_absent(*store)]
-            absent = _body(
+            absent = body_of(
                 stores, [node for node in share.reductions if node in self.needed], axes, self.without_gradient
             )
-            kernels.append(TileKernel(family, view, _body(share.stores, share.reductions, axes, _same), absent))
+            kernels.append(TileKernel(family, view, body_of(share.stores, share.reductions, axes), absent))
         return kernels
 
     def _is_written_when_absent(self, target: Node, value: Node) -> bool:
@@ -254,36 +241,6 @@ class _Planner:
         return set(reachable(roots, arguments))
 
 
-def _same(node: Node) -> Node:
-    return node
-
-
-def _body(stores: list[Store], reductions: list[Node], axes: Axes, simplify: Callable[[Node], Node]) -> Body:
-    def is_loaded(node: Node) -> bool:
-        return node.op in STORED or (node.op != "const" and node.axes != axes)
-
-    def resolve(node: Node) -> Node:
-        simpler = simplify(node)
-        return node if is_loaded(node) and simpler.op != "const" else simpler
-
-    def arguments(node: Node) -> tuple[Node, ...]:
-        return () if is_loaded(node) else tuple(map(resolve, node.args))
-
-    stores = [(target, resolve(value)) for target, value in stores]
-    taken = [(node, resolve(node.args[0])) for node in reductions]
-    # The order of first use, unlike the order of ids, is the same in every graph that holds this code.
-    ordered: dict[Node, None] = {}
-    pending = [value for _, value in reversed(stores + taken)]
-    while pending:
-        missing = [arg for arg in arguments(pending[-1]) if arg not in ordered]
-        if missing:
-            pending += reversed(missing)
-        else:
-            ordered[pending.pop()] = None
-    computed = [(node, arguments(node)) for node in ordered if not is_loaded(node)]
-    return Body([node for node in ordered if is_loaded(node)], computed, stores, taken)
-
-
 def _views(axes: Axes, work: _Work) -> dict[View, list[Node]]:
     """The views that the reductions over only some axes need. A row and a column reduction can share one."""
     views: dict[View, list[Node]] = {}
@@ -295,7 +252,7 @@ def _views(axes: Axes, work: _Work) -> dict[View, list[Node]]:
         views.setdefault(view, []).append(node)
     if views:
         return views
-    loads = _body(work.stores, work.reductions, axes, _same).loads
+    loads = body_of(work.stores, work.reductions, axes).loads
     runs: list[Axes] = [(), (), ()]
     for axis in axes:
         if runs[-1] and all((axis in node.axes) == (runs[-1][-1] in node.axes) for node in loads):

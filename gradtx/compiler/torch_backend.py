@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.backend import Backend, Launch
+from gradtx.compiler.bodies import Body
 from gradtx.compiler.graph import Node
 from gradtx.compiler.operations import OPERATIONS
-from gradtx.compiler.planning import Body, Kernel, Pass, ScalarKernel, TileKernel
+from gradtx.compiler.planning import Kernel, Pass, ScalarKernel, TileKernel
 from gradtx.compiler.workspace import Workspace
 
 

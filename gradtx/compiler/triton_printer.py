@@ -4,9 +4,10 @@ import struct
 
 import torch
 
+from gradtx.compiler.bodies import Body
 from gradtx.compiler.graph import Node, reachable
 from gradtx.compiler.operations import OPERATIONS
-from gradtx.compiler.planning import Body, Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.planning import Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.printing import (
     Printed,
     Table,
