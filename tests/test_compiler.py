@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,40 @@ def test_pointwise_operations_match_torch(dtype):
     eager, fast = (Run(all_of(POINTWISE), y.contiguous(), compile).step(x.contiguous()) for compile in (False, True))
     assert "Fallback" not in fast.opt.explain()
     assert_close(fast.snapshot()["state"], eager.snapshot()["state"], rtol=1e-5, atol=1e-30)
+
+
+def nested_selections(seed):
+    """A random formula that reuses its values and conditions on both sides of its selections."""
+
+    def formula(x, y):
+        choice = random.Random(seed).choice
+        values, conditions = [x + seed, y - seed], [x > seed / 100, y > seed / 100]
+        for _ in range(8):
+            conditions.append(choice([choice(conditions) & choice(conditions), values[-1] > 0]))
+            chosen = torch.where(choice(conditions), choice(values[-2:]), choice(values) * 0.5)
+            values.append(choice([chosen, chosen, chosen - choice(values)]))
+        return values[-1]
+
+    return formula
+
+
+def test_nested_selections_match_torch():
+    tx = all_of({f"formula{seed}": nested_selections(seed) for seed in range(60)})
+    x, y = random_tree(0, shapes={"x": (700,), "y": (700,)}).values()
+    eager, fast = (Run(tx, y, compile).step(x) for compile in (False, True))
+    assert "Fallback" not in fast.opt.explain()
+    assert_same_bits(fast.snapshot()["state"], eager.snapshot()["state"])
+
+
+def test_long_formula_with_reductions_matches_torch_across_blocks():
+    def long(grad, param):
+        x = grad
+        for _ in range(6):
+            x = torch.where(grad > 0, param, x) / (1 + x * x).sqrt() + grad
+        return x / x.abs().amax(-1, keepdim=True) + x.mean(0) + x.norm()
+
+    shapes = {"ragged": (3, 5003), "one_block": (2, 256), "short": (4, 3)}
+    assert "Fallback" not in compare(gx.chain(rule(long), gx.sgd(1e-3, 0.9)), random_tree(9, shapes=shapes))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -344,6 +344,19 @@ def test_gradient_of_another_dtype_or_shape_is_never_misread(compile):
         run.opt.step()
 
 
+@pytest.mark.parametrize("calm_steps", [1, 2, 3])
+def test_gradients_may_change_their_pattern_after_steps_that_were_alike(compile, calm_steps):
+    grad = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    patterns = [{"a": grad}, {"b": grad}, {"b": grad.T}, {"a": grad, "b": grad.T}, {"a": grad, "b": grad}, {}]
+    run = Run(gx.sgd(1.0), dict.fromkeys("ab", torch.zeros(2, 2)), compile)
+    expected = dict.fromkeys("ab", torch.zeros(2, 2))
+    for grads in (each for each in patterns * 2 for _ in range(calm_steps)):
+        versions = {name: param._version for name, param in run.params.items()}
+        expected = {name: value - grads.get(name, 0) for name, value in expected.items()}
+        assert_close(run.step(grads).params, expected)
+        assert {name for name, param in run.params.items() if param._version > versions[name]} == set(grads)
+
+
 def test_step_works_under_inference_mode_autocast_and_torch_compile():
     expected, run = (Run(full_stack(), random_tree(0)) for _ in range(2))
     with torch.inference_mode():

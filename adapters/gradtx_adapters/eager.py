@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.families import Member
+from gradtx.compiler.operands import Gradients
 from gradtx.compiler.tracing import Exchange
 from gradtx.core.engine import Host, Leaf, Settings, State, Step
 from gradtx.core.hyperparameters import Scalar
@@ -45,7 +46,7 @@ class EagerRunner:
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}
 
-    def step(self, grads: Sequence[Tensor | None], numbers: Sequence[Scalar]) -> Tensor:
+    def step(self, grads: Gradients, numbers: Sequence[Scalar]) -> Tensor:
         layout, first_input = self.layout, len(numbers) - len(self.inputs)
 
         @cache
@@ -64,7 +65,7 @@ class EagerRunner:
                 each.state,
                 settings(each.group * layout.width, each.param.device),
             )
-            for each, grad in zip(self.members, grads, strict=True)
+            for each, grad in zip(self.members, grads.tensors, strict=True)
         ]
         step = Step(self._host, self.device, self.shared, settings(first_input - layout.width, self.device))
         inputs = zip(self.inputs, numbers[first_input:], strict=True)

@@ -185,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
         numbers = groups.read_numbers(layout, self.param_groups, call)
         self._look_over()
-        grads = self._roster.gradients()
+        grads = self._roster.gradients.read()
         inputs = self._ranks.average(
             layout, self._roster, {name: _scalar(given[name]) for name in layout.inputs if name in given}
         )

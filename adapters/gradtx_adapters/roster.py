@@ -4,29 +4,27 @@ Kernels work on raw addresses, while users and frameworks move, cast, swap and u
 each step compares a cheap fingerprint of everything that matters, and looks closely only when that differs.
 """
 
-import array
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.families import Member
-from gradtx.compiler.operands import is_dense, is_lazy, is_wrapper, materialized, plain
+from gradtx.compiler.operands import is_dense, is_lazy, is_wrapper
 from gradtx.compiler.sharding import is_dtensor, local
 from gradtx.core.engine import State
 from gradtx.core.layout import Layout
 from gradtx.core.transform import home_device
-from gradtx.core.tree import check_match
 from gradtx_adapters import groups as param_groups
 from gradtx_adapters.entries import EntryMaker, Slot
+from gradtx_adapters.gradients import GradientReader
 from gradtx_adapters.groups import Group
 from gradtx_adapters.guards import KindGuard
 
-_GRAD = operator.attrgetter("grad")
-_GRAD_KIND = operator.attrgetter("__class__", "dtype", "shape", "device", "layout")
+_END = object()
 
 
 class Roster:
@@ -39,7 +37,6 @@ class Roster:
         self.signature: Hashable = None  # Equal while one plan can serve.
         self.obstacle: str | None = None  # Why kernels cannot work on these tensors.
         self.version = 0
-        self._usual_grads: KindGuard | None = None
         self._params: list[Tensor] = []
         self._slots: dict[int, dict[str, Slot]] = {}
         self.invalidate()
@@ -52,59 +49,24 @@ class Roster:
         return self._objects is None
 
     def update(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> None:
-        if self._has_changed(_objects(groups, state, shared)):
+        if self._has_changed(groups, state, shared):
             with torch.inference_mode(False), torch.no_grad():
                 self._refresh(groups, state, shared)
 
-    def gradients(self) -> list[Tensor | None]:
-        """Each member's gradient as a dense, real tensor on this rank. None of them is ever written."""
-        grads = list(map(_GRAD, self._member_params))
-        if self._usual_grads and self._usual_grads.holds(grads):
-            return grads
-        is_usual = self._are_plain
-        for position, (member, grad) in enumerate(zip(self.members, grads, strict=True)):
-            if grad is None:
-                is_usual = False
-            elif not self._are_plain or _GRAD_KIND(grad) != self._grad_kinds[position] or is_lazy(grad):
-                grads[position], is_usual = self._unusual_gradient(member, grad), False
-        if is_usual:
-            self._usual_grads = KindGuard(grads)
-        return grads
-
-    def _unusual_gradient(self, member: Member, grad: Any) -> Tensor:
-        param: Any = member.param
-        check_match(member.name, param, grad, "The gradient")
-        if is_dtensor(param) != is_dtensor(grad) or (is_wrapper(grad) and not is_wrapper(param)):
-            raise TypeError(f"The gradient of {member.name!r} is a {type(grad).__name__}, unlike its parameter.")
-        if is_dtensor(grad):
-            if grad.placements != param.placements or grad.device_mesh != param.device_mesh:
-                grad = grad.redistribute(param.device_mesh, param.placements)
-            grad = local(grad)
-            if hasattr(grad, "wait"):  # A collective's result has no values of its own until then.
-                grad = grad.wait()
-            check_match(member.name, local(param), grad, "This rank's gradient")
-        if grad.dtype != member.grad_dtype:
-            member.grad_dtype = grad.dtype
-            self._describe()
-        return materialized(plain(grad))
-
-    def _has_changed(self, objects: list[object]) -> bool:
-        if self._objects is None or len(objects) != len(self._objects):
-            return True
-        if not all(map(operator.is_, objects, self._objects)):
+    def _has_changed(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> bool:
+        if self._objects is None or not all(map(operator.is_, _objects(groups, state, shared), self._objects)):
             return True
         if any(param.requires_grad or param.grad is not None for param in self._frozen):
             return True
         params, addresses = self._memory()
-        return addresses != self._addresses or not self._param_guard.holds(params)
+        return not all(map(operator.eq, addresses, self._addresses)) or not self._param_guard.holds(params)
 
-    def _memory(self) -> tuple[list[Tensor], Sequence[int]]:
+    def _memory(self) -> tuple[list[Tensor], Iterator[int]]:
         params, entries = self._active_params, self._entries
         if self._is_sharded:
             with torch.no_grad():
                 params, entries = list(map(local, params)), list(map(local, entries))
-        tensors = () if self._has_wrappers else itertools.chain(params, entries)
-        return params, array.array("q", map(Tensor.data_ptr, tensors))
+        return params, map(Tensor.data_ptr, () if self._has_wrappers else itertools.chain(params, entries))
 
     def _refresh(self, groups: list[Group], state: dict[Tensor, Any], shared: State) -> None:
         params = param_groups.parameters(groups)
@@ -142,22 +104,21 @@ class Roster:
         ]
         self._is_sharded = any(map(is_dtensor, self._active_params))
         self._has_wrappers = any(map(is_wrapper, map(local, self._active_params + self._entries)))
-        self._are_plain = not self._is_sharded and not any(map(Tensor.is_complex, self._member_params))
         self.obstacle = self._find_obstacle()
         self.group_count = len(groups)
         self._describe()
-        local_params, self._addresses = self._memory()
-        self._objects, self._param_guard = _objects(groups, state, shared), KindGuard(local_params)
+        self.gradients = GradientReader(self.members, self._describe)
+        local_params, addresses = self._memory()
+        self._addresses, self._param_guard = list(addresses), KindGuard(local_params)
+        self._objects = list(_objects(groups, state, shared))
 
     def _describe(self) -> None:
         def memory(tensor: Any) -> Hashable:
             placements = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
             return tensor.dtype, tensor.shape, local(tensor).shape, local(tensor).stride(), tensor.device, placements
 
-        self._grad_kinds = [(Tensor, m.grad_dtype, m.param.shape, m.param.device, torch.strided) for m in self.members]
         members = [(m.name, m.route, m.group, m.grad_dtype, memory(m.param)) for m in self.active]
         self.signature = (self.group_count, self.obstacle, *members, *map(memory, self._entries))
-        self._usual_grads = None
         self.version += 1
 
     def _follow_replaced(self, params: list[Tensor], state: dict[Tensor, Any]) -> None:
@@ -204,13 +165,8 @@ class Roster:
         return None
 
 
-def _objects(groups: list[Group], state: dict[Tensor, Any], shared: State) -> list[object]:
-    """Every group, parameter and state entry, in an order that shows what belongs to what."""
-    objects: list[object] = []
-    for group in groups:
-        objects.append(group)
-        objects += group["params"]
-    objects += state
-    entries = itertools.chain(state.values(), shared.values())
-    objects += itertools.chain.from_iterable(map(dict.values, entries))
-    return objects
+def _objects(groups: list[Group], state: dict[Tensor, Any], shared: State) -> Iterator[object]:
+    """Every group, parameter and state entry, in an order that shows what belongs to what, and then an end mark."""
+    members = (itertools.chain([group], group["params"]) for group in groups)
+    entries = map(dict.values, itertools.chain(state.values(), shared.values()))
+    return itertools.chain.from_iterable(itertools.chain(members, [state], entries, [[_END]]))

@@ -1,7 +1,7 @@
 """Chooses between kernels and eager code for a step, and keeps the choice while it holds."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ from gradtx.compiler import building, sharding
 from gradtx.compiler.backend import Backend, BackendError
 from gradtx.compiler.explaining import explain
 from gradtx.compiler.graph import Unfusable
+from gradtx.compiler.operands import Gradients
 from gradtx.compiler.planning import plan
 from gradtx.compiler.runner import Runner
 from gradtx.compiler.torch_backend import TorchBackend
@@ -64,9 +65,7 @@ class Stepper:
         self._signature: Hashable = None
         self._has_warned = False
 
-    def step(
-        self, layout: Layout, grads: Sequence[Tensor | None], numbers: list[Scalar], inputs: dict[str, Scalar]
-    ) -> None:
+    def step(self, layout: Layout, grads: Gradients, numbers: list[Scalar], inputs: dict[str, Scalar]) -> None:
         choice = self._choose(layout, tuple(inputs))
         self.metrics = Metrics(choice.positions, choice.runner.step(grads, [*numbers, *inputs.values()]))
 

@@ -1,6 +1,7 @@
 """Describes a planned step in words."""
 
 from gradtx.compiler.graph import SHARED, Node
+from gradtx.compiler.operands import Column, GradientColumn
 from gradtx.compiler.planning import TileKernel
 from gradtx.compiler.runner import Runner
 
@@ -49,8 +50,9 @@ def explain(runner: Runner) -> str:
 def _fallbacks(runner: Runner) -> list[str]:
     calls = {call.attr.stage: call.attr.reason for call in runner.plan.calls if call.attr.stage}
     lines = [f"Fallback: {stage} runs through torch, because it {reason}" for stage, reason in calls.items()]
-    copied = set(runner.copied_grads)
-    for column in runner.columns:
+    copied: set[str] = set()
+    columns: list[Column | GradientColumn] = [*runner.columns, *runner.grad_columns]
+    for column in columns:
         positions = runner.plan.trace.families[column.node.family].members
         copied.update(runner.members[positions[member]].name for member in column.copied)
     if copied:

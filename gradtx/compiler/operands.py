@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +72,42 @@ class Column:
 
     def release(self) -> None:
         self.workspace.tensors[self.node] = self.tensors
+
+
+class Gradients(NamedTuple):
+    tensors: list[Tensor | None]  # For each member: dense, real and local, with its shape.
+    pattern: object  # The same object only while the same members have gradients, with the same strides.
+
+
+class GradientColumn:
+    """The gradient, for each member of a family."""
+
+    def __init__(self, workspace: Workspace, node: Node, positions: list[int], strides: list[Strides]) -> None:
+        self.workspace, self.node, self.positions, self.strides = workspace, node, positions, strides
+        self.copied: list[int] = []
+        self._absent: list[int] = []
+        self._nothing = torch.zeros(1, dtype=node.dtype, device=workspace.device)
+
+    def inspect(self, grads: Gradients) -> None:
+        own = list(map(grads.tensors.__getitem__, self.positions))
+        self._absent = [member for member, grad in enumerate(own) if grad is None]
+        self.copied = [
+            member
+            for member, grad in enumerate(own)
+            if grad is not None and not has_strides(grad, self.strides[member])
+        ]
+
+    def bind(self, grads: Gradients) -> None:
+        """`grads` must have the pattern that was last inspected."""
+        own: list[Any] = list(map(grads.tensors.__getitem__, self.positions))
+        for member in self._absent:
+            own[member] = self._nothing
+        for member in self.copied:
+            own[member] = with_strides(own[member], self.strides[member])
+        self.workspace.bind(self.node, own)
+
+    def release(self) -> None:
+        self.workspace.tensors.pop(self.node, None)
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Runs a planned step on real tensors, in place."""
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from gradtx.compiler.backend import Backend, Launch
 from gradtx.compiler.fallbacks import Fallbacks
 from gradtx.compiler.families import Member
 from gradtx.compiler.graph import SHARED, Node
-from gradtx.compiler.operands import Column, Strides, contiguous_strides, has_strides, is_dense, plain, with_strides
+from gradtx.compiler.operands import Column, GradientColumn, Gradients, Strides, contiguous_strides, is_dense, plain
 from gradtx.compiler.planning import Pass, Plan, TileKernel
 from gradtx.compiler.recorder import full_labels
 from gradtx.compiler.sharding import Shards, all_reduce
@@ -47,11 +46,14 @@ class Runner:
         self.workspace = Workspace(plan, geometry, self.device, row, row * (groups + 1) + inputs)
         self._fallbacks = Fallbacks(self.workspace, self._shapes, self._shards, self._owner)
         self._externals = [node for node in self.workspace.nodes if node.op == "external"]
-        self._grad_nodes = {node.family: node for node in self._externals if node.attr == GRAD}
         self._follows_params = [self._ignores_order(index) for index in range(len(families))]
         self._orders = [self._order(index) for index in range(len(families))]
         self._stores = {write.args[0]: write.args[1] for write in plan.trace.writes}
-        self._nothing = torch.zeros(1, dtype=torch.float64, device=self.device)
+        self.grad_columns = [
+            GradientColumn(self.workspace, node, families[node.family].members, self._orders[node.family])
+            for node in self._externals
+            if node.attr == GRAD
+        ]
         self.collectives = 0
         launches = backend.launches(self.workspace)
         self.launch_count = len(launches)
@@ -60,11 +62,11 @@ class Runner:
         safe = max((index for index, each in enumerate(plan.passes, 1) if each.has_fallback), default=0)
         by_pass.insert(safe, [self._bump_versions])
         self._actions = [action for actions in by_pass for action in actions]
-        self.copied_grads: set[str] = set()
         self.bind(members, shared)
 
     def bind(self, members: list[Member], shared: State) -> None:
         self.members, self.shared = members, shared
+        self._pattern: object = None
         self.columns = []
         for node in self._externals:
             if node.attr != GRAD:
@@ -91,18 +93,20 @@ class Runner:
                 positions[node.attr.replace("{}", self.members[member].name, 1)] = position
         return positions
 
-    def step(self, grads: Sequence[Tensor | None], numbers: Sequence[float | Tensor]) -> Tensor:
-        """Take a step and return the metrics. Each gradient is dense, real and local, with its member's shape."""
+    def step(self, grads: Gradients, numbers: Sequence[float | Tensor]) -> Tensor:
+        """Take a step and return the metrics."""
         if self.device.type != "cuda":
             return self._step(grads, numbers)
         with torch.cuda.device(self.device):
             return self._step(grads, numbers)
 
-    def _step(self, grads: Sequence[Tensor | None], numbers: Sequence[float | Tensor]) -> Tensor:
+    def _step(self, grads: Gradients, numbers: Sequence[float | Tensor]) -> Tensor:
         workspace = self.workspace
         try:
-            for family in range(1, len(self._shapes)):
-                self._bind_grads(family, grads)
+            if grads.pattern is not self._pattern:
+                self._inspect(grads)
+            for grad_column in self.grad_columns:
+                grad_column.bind(grads)
             for column in self._copied:
                 column.copy_in()
             workspace.set_numbers(numbers)
@@ -118,8 +122,8 @@ class Runner:
             self._fallbacks.release()
             for column in self._copied:
                 column.release()
-            for node in self._grad_nodes.values():
-                workspace.tensors.pop(node, None)
+            for grad_column in self.grad_columns:
+                grad_column.release()
 
     def _written_members(self) -> list[tuple[Column, list[bool]]]:
         present = self.workspace.present
@@ -130,27 +134,20 @@ class Runner:
 
     def _bump_versions(self) -> None:
         """Autograd must still notice a graph that used the old values."""
-        written = self._written_members()
-        tensors = (itertools.compress(each, is_written) for column, is_written in written for each in column.versioned)
-        torch.autograd.graph.increment_version(itertools.chain.from_iterable(tensors))
+        torch.autograd.graph.increment_version(self._changing)
 
-    def _bind_grads(self, family: int, grads: Sequence[Tensor | None]) -> None:
-        positions = self.plan.trace.families[family].members
-        own: list[Any] = list(map(grads.__getitem__, positions))
-        present = list(map(operator.is_not, own, itertools.repeat(None)))
-        self.workspace.set_present(family, present)
-        if family not in self._grad_nodes:
-            return
-        node, orders = self._grad_nodes[family], self._orders[family]
-        if not all(present) or not all(map(operator.eq, map(Tensor.stride, own), orders)):
-            nothing = self._nothing.view(node.dtype)[:1]
-            for member, grad in enumerate(own):
-                if grad is None:
-                    own[member] = nothing
-                elif not has_strides(grad, orders[member]):
-                    own[member] = with_strides(grad, orders[member])
-                    self.copied_grads.add(self.members[positions[member]].name)
-        self.workspace.bind(node, own)
+    def _inspect(self, grads: Gradients) -> None:
+        """Work out what depends only on which members have gradients, and on their strides."""
+        self._pattern = None
+        for index, family in enumerate(self.plan.trace.families[1:], 1):
+            self.workspace.set_present(index, [grads.tensors[position] is not None for position in family.members])
+        for grad_column in self.grad_columns:
+            grad_column.inspect(grads)
+        self._changing: list[Tensor] = []
+        for column, is_written in self._written_members():
+            for tensors in column.versioned:
+                self._changing += itertools.compress(tensors, is_written)
+        self._pattern = grads.pattern
 
     def _pass_actions(self, each: Pass, launches: dict[Any, Launch]) -> list[Launch]:
         actions: list[Launch] = []

@@ -3,7 +3,8 @@
 import array
 import itertools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,12 +82,16 @@ class Workspace:
     def bind(self, node: Node, tensors: Sequence[Tensor]) -> None:
         """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
         self.tensors[node] = tensors
-        self._host[self._spans[node]] = array.array("q", map(Tensor.data_ptr, tensors))
+        self._write(node, map(Tensor.data_ptr, tensors))
 
     def set_present(self, family: int, flags: list[bool]) -> None:
         if flags != self.present[family]:
             self.present[family] = flags
-            self._host[self._spans[family]] = array.array("q", flags)
+            self._write(family, flags)
+
+    def _write(self, column: Node | int, values: Iterable[int]) -> None:
+        span = self._spans[column]
+        struct.pack_into(f"{span.stop - span.start}q", self._host, 8 * span.start, *values)
 
     def set_numbers(self, numbers: Sequence[float | Tensor]) -> None:
         self._device_numbers = []
