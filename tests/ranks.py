@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gx
-from tests.runs import ALL_STATS, Run, assert_close, assert_same_bits, optimizers, random_tree
+from tests.runs import ALL_STATS, Run, assert_close, assert_same_bits, matrix_or_not, optimizers, random_tree
 
 SCENARIOS = {2: {}, 4: {}}
 FOLDER = Path()
@@ -188,6 +188,31 @@ def distributed_checkpoint_resumes_exactly():
         assert_same_bits(whole(each.state_dict()), whole(net.state_dict()))
 
 
+@scenario(2)
+def swapped_weights_reach_a_root_that_fsdp2_left_gathered():
+    def losses(net):
+        opt = gx.Optimizer(net.named_parameters(), gx.schedule_free_adamw(0.1))
+        train(net, opt, range(3))
+        found = []
+        for swap in (opt.train, opt.eval, opt.train):
+            swap()
+            with torch.no_grad():
+                found.append(net(torch.ones(1, 3)))
+        return found
+
+    assert_close(losses(fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))), losses(model()))
+
+
+@scenario(2)
+def fsdp2_switches_from_torchs_adamw():
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    _, before = train(net, torch.optim.AdamW(net.named_parameters(), 0.1), range(2))
+    opt = gx.Optimizer(net.named_parameters(), gx.adamw())
+    opt.load_state_dict(before.state_dict())
+    train(net, opt, range(2, 4))
+    assert_close(whole(net.state_dict()), alone(gx.adamw(0.1), range(4))[0].state_dict())
+
+
 @scenario(2, ["adafactor", True], ["adafactor", False], ["muon", True])
 def pipeline_stages(name, compile):
     """Rank 0 has only vectors and no loss, so the ranks' graphs differ."""
@@ -214,6 +239,10 @@ def zero_redundancy():
     net = nn.parallel.DistributedDataParallel(model())
     with pytest.raises(ValueError, match="shard_group"):
         ZeroRedundancyOptimizer(net.parameters(), functools.partial(gx.Optimizer, tx=tx))
+    by_rank = gx.partition({"matrix": gx.muon()}, by=matrix_or_not, default=gx.adamw())
+    mixed = [torch.ones(shape, requires_grad=True) for shape in [(2, 2), (2, 2), (2,), (2,)]]
+    with pytest.raises(ValueError, match="one for each branch"):
+        ZeroRedundancyOptimizer(mixed, functools.partial(gx.Optimizer, tx=by_rank))
     opt = ZeroRedundancyOptimizer(
         net.parameters(), functools.partial(gx.Optimizer, tx=tx, shard_group=dist.group.WORLD)
     )

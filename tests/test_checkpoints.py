@@ -189,3 +189,28 @@ def test_a_torch_checkpoint_that_would_be_misread_is_refused(tx, peer):
     other.step()
     with pytest.raises(ValueError, match="cannot be loaded"):
         run.opt.load_state_dict(other.state_dict())
+
+
+def test_state_that_a_distributed_checkpoint_drops_for_a_frozen_parameter_is_reported():
+    def build():
+        model = torch.nn.Linear(2, 2)
+        return model, gx.Optimizer(model.named_parameters(), gx.schedule_free_adamw(), compile=False)
+
+    model, opt = build()
+    model(torch.ones(2)).sum().backward()
+    opt.step()
+    frozen, fresh = build()
+    frozen.bias.requires_grad_(False)
+    with pytest.warns(UserWarning, match=r"\['bias'\] had state"):
+        set_optimizer_state_dict(frozen, fresh, get_optimizer_state_dict(model, opt))
+    opt.eval()
+    with pytest.raises(ValueError, match="lacks training weights"):
+        set_optimizer_state_dict(frozen, fresh, get_optimizer_state_dict(model, opt))
+
+
+def test_chain_with_only_shared_state_loads_after_its_empty_dict_was_dropped():
+    tx = gx.scale_by_lr(gx.schedules.linear(1, 5, 4))
+    saved = Run(tx, 0.0, False).step(1.0).opt.state_dict()
+    run = Run(tx, 0.0, False)
+    run.opt.load_state_dict({"param_groups": saved["param_groups"]})
+    assert run.step(1.0).p == -2

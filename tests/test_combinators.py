@@ -1,12 +1,13 @@
 """partition, accumulate, schedules, and swapping in evaluation weights."""
 
 import math
+import re
 
 import pytest
 import torch
 
 import gradtx as gx
-from tests.runs import Run, assert_close, assert_same_bits, random_tree, saved_and_loaded
+from tests.runs import Run, assert_close, assert_same_bits, matrix_or_not, random_tree, saved_and_loaded
 
 AB = {"a": [0.0, 0.0], "b": [0.0]}
 SWAPPING = [gx.chain(gx.adamw(0.1), gx.average_weights(0.5)), gx.schedule_free_adamw(0.1)]
@@ -30,6 +31,39 @@ def test_unmatched_parameter_or_pattern_is_named(build, tx, message):
 def test_patterns_need_names():
     with pytest.raises(ValueError, match="named_parameters"):
         gx.Optimizer([torch.ones(1)], gx.partition({"*": gx.sgd(0.1)}))
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [lambda name: "embed" in name, lambda name: name == "embed", re.compile("embed").search, str, {"a"}.__contains__],
+)
+def test_a_function_that_reads_names_needs_them(reads):
+    with pytest.raises(ValueError, match="named_parameters"):
+        gx.Optimizer(
+            [torch.ones(1)], gx.partition({"x": gx.sgd(0.1)}, by=lambda name, _: reads(name), default=gx.adamw())
+        )
+
+
+def test_a_function_that_ignores_names_needs_none():
+    tx = gx.partition({"matrix": gx.muon()}, by=matrix_or_not)
+    assert gx.Optimizer([torch.ones(2, 2)], tx).param_groups[0]["branch"] == ("matrix",)
+    with pytest.raises(ValueError, match="no branch for the parameter '0'"):
+        gx.Optimizer([torch.ones(2)], tx)
+
+
+def test_the_parts_of_a_named_group_have_distinct_names():
+    group = {"params": random_tree(0).items(), "name": "all"}
+    opt = gx.Optimizer([group], gx.partition({"embed": gx.lion()}, default=gx.adamw()))
+    assert [each["name"] for each in opt.param_groups] == ["all/embed", "all/default"]
+
+
+def test_a_scheduler_that_cannot_reach_a_branch_is_reported():
+    branches = {"gain": gx.freeze(), "embed": gx.adafactor()}
+    run = Run(gx.partition(branches, default=gx.adamw()), random_tree(0), False)
+    torch.optim.lr_scheduler.ExponentialLR(run.opt, 0.5)
+    with pytest.warns(UserWarning, match="embed/scale_by_relative_step") as caught:
+        run.train([0])
+    assert len(caught) == 1
 
 
 def test_branches_equal_separate_optimizers(compile):
@@ -131,6 +165,7 @@ def test_one_of_a_pair_can_be_scheduled(compile):
     assert_close(scheduled.train(range(4)).params, by_hand.params)
 
 
+@pytest.mark.filterwarnings("error:.*changed while")
 @pytest.mark.parametrize("tx", SWAPPING, ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_swapping_back_restores_the_exact_bits(compile, tx, dtype):
@@ -145,6 +180,18 @@ def test_swapping_back_restores_the_exact_bits(compile, tx, dtype):
     assert_same_bits(run.snapshot(), before)
 
 
+@pytest.mark.parametrize("tx", SWAPPING, ids=repr)
+def test_weights_loaded_while_swapped_are_not_dropped_in_silence(tx):
+    run = Run(tx, random_tree(0), False).train(range(3))
+    before = run.snapshot()
+    run.opt.eval()
+    run.params["bias"].detach().fill_(7.0)
+    with pytest.warns(UserWarning, match="'bias' changed while"):
+        run.opt.train()
+    assert_same_bits(run.snapshot(), before)
+
+
+@pytest.mark.filterwarnings("error:.*changed while")
 @pytest.mark.parametrize("tx", SWAPPING, ids=repr)
 def test_checkpoint_records_the_mode(compile, tx):
     first = Run(tx, random_tree(0), compile).train(range(3))

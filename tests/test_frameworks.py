@@ -187,7 +187,7 @@ class ListLogger(lightning.pytorch.loggers.Logger):
         """There are none."""
 
 
-def fit(data, checkpoint=None, patience=20, **options):
+def fit(data, checkpoint=None, patience=20, module=Module, **options):
     defaults = {"max_epochs": 2 if checkpoint else 1, "log_every_n_steps": 1, "accumulate_grad_batches": MICROBATCHES}
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -198,7 +198,7 @@ def fit(data, checkpoint=None, patience=20, **options):
         enable_model_summary=False,
         **defaults | options,
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(data), ckpt_path=checkpoint)
+    trainer.fit(module(), torch.utils.data.DataLoader(data), ckpt_path=checkpoint)
     return trainer
 
 
@@ -220,3 +220,25 @@ def test_lightning_with_a_scaler_sees_the_unscaled_loss_and_none_from_a_dropped_
 def test_lightning_warns_of_its_own_clipping_and_of_a_long_run_of_skips():
     with pytest.warns(UserWarning, match="in a row"), pytest.warns(UserWarning, match="gradient_clip_val"):
         fit(samples(lambda step: math.nan), patience=5, gradient_clip_val=1.0)
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_lightning_may_leave_batches_out():
+    class Choosy(Module):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch) if batch_idx >= MICROBATCHES else None
+
+    trainer = fit(samples()[:MICROBATCHES] + samples(), module=Choosy)
+    assert_as_plain_loop(trainer.model, trainer.logger.logs[1:])
+
+
+def test_lightning_resumes_from_a_checkpoint_of_the_evaluation_weights(tmp_path):
+    class Averaged(Module):
+        def configure_optimizers(self):
+            return gx.Optimizer(self.parameters(), gx.chain(guarded(), gx.average_weights(0.5)))
+
+    first = fit(samples()[: RESUME * MICROBATCHES], module=Averaged)
+    first.optimizers[0].eval()
+    first.save_checkpoint(tmp_path / "half.ckpt")
+    resumed = fit(samples()[RESUME * MICROBATCHES :], tmp_path / "half.ckpt", module=Averaged)
+    assert_same_bits(resumed.model.state_dict(), fit(samples(), module=Averaged).model.state_dict())

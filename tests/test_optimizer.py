@@ -383,3 +383,27 @@ def test_adamw_class_can_maximize():
         ],
         range(3),
     )
+
+
+def test_groups_added_after_naming_get_their_names():
+    model = nn.Linear(2, 2)
+    opt = gx.Optimizer([model.weight], gx.adamw())
+    opt.name_parameters(model.named_parameters())
+    opt.add_param_group({"params": [model.bias, torch.ones(1)]})
+    assert [group["param_names"] for group in opt.param_groups] == [["weight"], ["bias", "2"]]
+
+
+def test_closure_with_no_loss_takes_no_step_only_if_there_are_no_gradients():
+    run = Run(gx.chain(gx.skip_on_spike(), gx.adamw()), [1.0], False)
+    before = run.snapshot()
+    run.opt.step(lambda: None)
+    assert_same_bits(run.snapshot(), before)
+    run.params["p"].grad = torch.ones(1)
+    with pytest.raises(TypeError, match="'loss'"):
+        run.opt.step(lambda: None)
+
+
+def test_rules_see_no_python_attribute_of_a_parameter_on_either_path(compile):
+    run = Run(gx.per_tensor("tag", lambda state, grad, param: (grad * getattr(param, "tag", 1), state)), [0.0], compile)
+    run.params["p"].tag = 5
+    assert run.step([1.0]).p == 1

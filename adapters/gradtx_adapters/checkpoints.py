@@ -36,7 +36,7 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrappe
 def new_record(layout: Layout) -> dict[str, Any]:
     """What stands under OWN_KEY. The description is one string because distributed checkpoints split dicts up."""
     description = {"stages": _stateful_stages(layout), "keys": {each.full_name: each.key for each in layout.settings}}
-    return {"format": FORMAT, "chain": json.dumps(description), "mode": "train", "shared": {}}
+    return {"format": FORMAT, "chain": json.dumps(description), "mode": "train", "with_state": 0, "shared": {}}
 
 
 def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -54,10 +54,12 @@ class Loaded:
 
 
 def read(state_dict: Any, roster: Roster, groups: list[Group], current_mode: str) -> Loaded:
-    if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
+    layout, saved_groups = roster.layout, state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+    record = next((group[OWN_KEY] for group in saved_groups or () if OWN_KEY in group), None)
+    # Distributed checkpoints drop an empty dict.
+    is_stateless = record is not None and record.get("with_state") == 0
+    if saved_groups is None or not (is_stateless or "state" in state_dict):
         raise _refusal("it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'")
-    layout, saved_groups = roster.layout, state_dict["param_groups"]
-    record = next((group[OWN_KEY] for group in saved_groups if OWN_KEY in group), None)
     # torch's group holds a scheduler's current value, which must not become the peak of a schedule.
     unscheduled: dict[str, str | None] = {setting.key: None for setting in layout.settings if setting.knob.scheduled}
     renamed = _check_chain(record, layout) if record else unscheduled
@@ -70,10 +72,26 @@ def read(state_dict: Any, roster: Roster, groups: list[Group], current_mode: str
         route = param_groups.route_of(layout, group)
         loaded.groups.append(_read_group(layout, route, group, saved if record else _from_adamw(saved), renamed))
         for param, key, name in zip(group["params"], keys, names, strict=False):
-            if entries := state_dict["state"].get(key):
+            if entries := state_dict.get("state", {}).get(key):
                 reader = _EntryReader(roster, name, route, param)
                 loaded.state[param] = reader.own(entries, mode) if record else reader.adamw(entries)
+    if record:
+        _check_nothing_dropped(record, loaded, groups)
     return loaded
+
+
+def _check_nothing_dropped(record: dict[str, Any], loaded: Loaded, groups: list[Group]) -> None:
+    if (dropped := record["with_state"] - len(loaded.state)) <= 0:
+        return
+    pairs = zip(param_groups.names(groups), param_groups.parameters(groups), strict=True)
+    reason = (
+        f"{dropped} of the parameters {[name for name, param in pairs if param not in loaded.state]} had state when it "
+        "was saved, and now have none. A distributed checkpoint loads no state for a frozen parameter, so freeze "
+        "only after loading"
+    )
+    if loaded.mode == "eval":
+        raise _refusal(f"it lacks training weights, because {reason}")
+    warnings.warn(f"The checkpoint is not whole: {reason}.", stacklevel=2)
 
 
 def _refusal(reason: str) -> ValueError:
@@ -208,10 +226,11 @@ class _EntryReader:
         # A run that had no compensation has lost nothing that it could carry on.
         missing = [key for key, slot in slots.items() if key not in saved and not slot.stage.endswith("kahan")]
         extra = [key for key in saved if key not in slots]
-        if missing or extra:
-            raise _refusal(
-                f"the state of {self.name!r} lacks {missing}, and has {extra} that this chain has no place for"
-            )
+        if missing:
+            raise _refusal(f"the state of {self.name!r} lacks {missing}" + f", and has {extra} instead" * bool(extra))
+        if extra:
+            why = " (only a 16-bit parameter with Kahan summation has a compensation)" * ("compensation" in extra)
+            raise _refusal(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
         for key, entry in saved.items():
             if isinstance(entry, Tensor) and entry.dtype != slots[key].dtype:
                 raise _refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {slots[key].dtype} here")

@@ -60,7 +60,7 @@ class EagerRunner:
             Leaf(
                 each.name,
                 each.route,
-                as_real(each.param),
+                as_real(each.param.detach()),  # Without its Python attributes, which a traced rule cannot see either.
                 grad,
                 each.state,
                 settings(each.group * layout.width, each.param.device),

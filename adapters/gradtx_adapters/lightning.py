@@ -37,6 +37,9 @@ class GradtxCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged_step = trainer.global_step
+        # Checkpoints are often saved during validation, with the evaluation weights swapped in.
+        for glue in self._glues:
+            glue.optimizer.train()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         # Lightning has divided the loss by the number of microbatches, and a scaler has multiplied it.

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx.compiler.sharding import is_dtensor
 from gradtx.core import Transform, chain
@@ -20,6 +21,7 @@ from gradtx_adapters.loss_scaling import unscale
 from gradtx_adapters.partial_models import check_zero_redundancy
 from gradtx_adapters.ranks import Ranks
 from gradtx_adapters.roster import Roster
+from gradtx_adapters.splitting import split
 from gradtx_adapters.stepper import Metrics, Stepper
 
 
@@ -67,7 +69,6 @@ class Optimizer(torch.optim.Optimizer):
         self._ranks = Ranks(replica_group, shard_group)
         self._observed: dict[str, tuple[Scalar, int]] = {}
         self._assemble()
-        check_zero_redundancy(self._layout, shard_group)
         super().__init__(params, {setting.key: setting.knob.default for setting in reversed(self._layout.settings)})
         self._last_record = self.param_groups[0][OWN_KEY] = checkpoints.new_record(self._layout)
         if shard_group is None:
@@ -81,6 +82,7 @@ class Optimizer(torch.optim.Optimizer):
             whole = chain(self.tx, kahan_transform(state_dtype=state_dtype))
         self._layout, self._scaled_layout = whole._layout, chain(unscale(), whole)._layout
         self._roster = Roster(self._layout)
+        self._known_names = WeakIdKeyDictionary()
         self._stepper = Stepper(self._roster, self._compile, self._ranks.shard_group)
         self._step_supports_amp_scaling = bool(self._layout.inputs)
 
@@ -115,7 +117,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
-        parts = groups.split(self._layout, param_group, self.param_groups)
+        parts = split(self._layout, param_group, self.param_groups, self._known_names)
+        check_zero_redundancy(self._layout, self._ranks.shard_group, len(parts))
         if len(parts) == 1:
             # torch keeps the caller's own dict, and some callers go on to write into it.
             param_group.pop(OWN_KEY, None)
@@ -131,14 +134,15 @@ class Optimizer(torch.optim.Optimizer):
         self._roster.invalidate()
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
-        """Give names, for metrics and checkpoints, to parameters that came without. Others keep theirs."""
+        """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
+        for name, param in named_parameters:
+            self._known_names[param] = name
         if groups.given_names(self.param_groups) is not None:
             return
-        names, positions = {id(param): name for name, param in named_parameters}, iter(groups.names(self.param_groups))
+        positions = iter(groups.names(self.param_groups))
         for group in self.param_groups:
-            group["param_names"] = [
-                names.get(id(param), position) for param, position in zip(group["params"], positions, strict=False)
-            ]
+            pairs = zip(group["params"], positions, strict=False)
+            group["param_names"] = [self._known_names.get(param, position) for param, position in pairs]
         self._roster.invalidate()
 
     def observe(self, **inputs: Scalar) -> None:
@@ -172,8 +176,16 @@ class Optimizer(torch.optim.Optimizer):
         given = self._observed_means() | given
         if loss is not None and "loss" in self._layout.inputs and "loss" not in given:
             given |= self._layout.split_keywords({"loss": loss})
-        self._step(given, inputs)
+        # Lightning leaves a batch out with a closure that gives neither a loss nor gradients.
+        is_left_out = closure is not None and loss is None and not given and self._is_idle()
+        if not is_left_out:
+            self._step(given, inputs)
         return loss
+
+    def _is_idle(self) -> bool:
+        """Whether a step with no inputs has nothing to work on. A pipeline stage gets its loss from other ranks."""
+        needs_inputs = any(self._layout.inputs.values()) and self._ranks.shard_group is None
+        return needs_inputs and all(param.grad is None for param in groups.parameters(self.param_groups))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
@@ -211,12 +223,14 @@ class Optimizer(torch.optim.Optimizer):
     def train(self) -> None:
         """Swap the training weights back, bit for bit."""
         if self._record["mode"] == "eval":
-            swapping.swap_out(self.state)
+            self._look_over()
+            swapping.swap_out(self._roster, self.param_groups, self.state)
             self._record["mode"] = "train"
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
         self._look_over()
+        self._record["with_state"] = sum(map(bool, self._stored_state.values()))
         return checkpoints.detached(super().state_dict())
 
     @torch.no_grad()

@@ -17,14 +17,18 @@ def has_totals(layout: Layout) -> bool:
     return any(rule.totals for place in layout.places for rule in place.stage.rules)
 
 
-def check_zero_redundancy(layout: Layout, shard_group: dist.ProcessGroup | None) -> None:
-    """ZeroRedundancyOptimizer leaves no mark on the parameters, so look for it among the constructor's callers."""
+def check_zero_redundancy(layout: Layout, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
+    """ZeroRedundancyOptimizer leaves no mark on the parameters, so look for it among the callers that add a group."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
-    while module and frame and shard_group is None and has_totals(layout):
-        if frame.f_globals is vars(module) and dist.get_world_size() > 1:
-            raise ValueError(f"ZeroRedundancyOptimizer gives each rank some of the parameters, {NEEDS_SHARD_GROUP}.")
+    frame = inspect.currentframe() if module else None
+    while module and frame and frame.f_globals is not vars(module):
         frame = frame.f_back
+    if frame and shard_group is None and has_totals(layout) and dist.get_world_size() > 1:
+        raise ValueError(f"ZeroRedundancyOptimizer gives each rank some of the parameters, {NEEDS_SHARD_GROUP}.")
+    if frame and split_into > 1:
+        raise ValueError(
+            "ZeroRedundancyOptimizer must keep its param groups, but partition splits one. Pass one for each branch."
+        )
 
 
 def check_flat_slices(
