@@ -216,7 +216,7 @@ class _EntryReader:
 
     def own(self, saved: dict[str, Any], mode: str) -> Entries:
         slots = dict(self.slots)
-        swaps = any(place.stage.eval_weights and place.is_on(self.route) for place in self.roster.layout.places)
+        swaps = any(place.stage.eval_weights for place in self.roster.layout.places_on(self.route))
         if mode == "eval" and swaps and self.param.numel():
             if TRAIN_WEIGHTS not in saved:
                 raise _refusal(

@@ -185,18 +185,14 @@ class _SkipStepOptimizer(Optimizer):
         layout, device = self._layout, self._roster.device
         inputs = self._ranks.average(layout, self._roster, self._observed_means())
         row = groups.read_numbers(layout, self.param_groups, {})[-layout.width :]
-        settings = {
-            name: tuple(wide_scalar(row[slot], device) for slot in slots) for name, slots in layout.slots.items()
-        }
+        settings = layout.by_setting(lambda slot: wide_scalar(row[slot], device))
         # With no parameters, a pure step only decides.
         step = Step(Host(), device, self._roster.shared, settings)
         step.run(layout, [], {name: wide_scalar(value, device) for name, value in inputs.items()})
         return 1 - step.metrics["skipped"].float()
 
     def _replace(self, name: str, value: Scalar) -> None:
-        self._layout.split_keywords({name: value})
-        self._observed.pop(name, None)
-        self.observe(**{name: value})
+        self._observe_anew(name, value)
         self._latest[name] = value.detach() if isinstance(value, Tensor) else value
 
 

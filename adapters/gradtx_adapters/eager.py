@@ -51,10 +51,7 @@ class EagerRunner:
 
         @cache
         def settings(start: int, device: torch.device) -> Settings:
-            return {
-                name: tuple(wide_scalar(numbers[start + slot], device) for slot in slots)
-                for name, slots in layout.slots.items()
-            }
+            return layout.by_setting(lambda slot: wide_scalar(numbers[start + slot], device))
 
         leaves = [
             Leaf(

@@ -36,7 +36,7 @@ class EntryMaker:
     def fresh(self, name: str, route: Route, param: Tensor) -> Entries:
         """The initial state. The last stage to use an entry's name owns it, and an earlier one is `<stage>.<name>`."""
         real = as_real(param.detach())
-        places = [place for place in self._layout.places if place.is_on(route)]
+        places = self._layout.places_on(route)
         made = [(place.name, *item) for place in places for item in place.stage.initial_entries(name, real).items()]
         owners = {entry: stage for stage, entry, _ in made}
         slots, entries = {}, {}

@@ -50,8 +50,7 @@ class Glue:
         """Hand over the step's loss, which is the sum of shares or else the mean, and empty the list."""
         if microbatch_losses and "loss" in self.optimizer.inputs:
             losses = torch.stack([widen(loss.detach().reshape(())) for loss in microbatch_losses])
-            self.optimizer._observed.pop("loss", None)
-            self.optimizer.observe(loss=losses.sum() if are_shares else losses.mean())
+            self.optimizer._observe_anew("loss", losses.sum() if are_shares else losses.mean())
         microbatch_losses.clear()
 
     def metrics(self) -> dict[str, float]:

@@ -33,15 +33,11 @@ def names(groups: list[Group]) -> list[str]:
 
 def route_of(layout: Layout, group: Group) -> Route:
     labels = iter(group.get("branch", ()))
-    route: Route = ()
-    for fork in layout.forks:
-        if all(turn in route for turn in fork.path) and (label := next(labels, None)) is not None:
-            route += ((fork.number, label),)
-    return route
+    return layout.follow(lambda _: next(labels, None))
 
 
 def settings_on(layout: Layout, route: Route) -> list[Setting]:
-    return [setting for place in layout.places if place.is_on(route) for setting in place.settings.values()]
+    return [setting for place in layout.places_on(route) for setting in place.settings.values()]
 
 
 def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
@@ -75,7 +71,7 @@ def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -
 
 def _warn_of_idle_scheduler(layout: Layout, route: Route, index: int) -> None:
     """torch gives every group an `lr` once one branch has it, so a scheduler cannot notice a branch that has none."""
-    places = [place for place in layout.places if place.is_on(route)]
+    places = layout.places_on(route)
     rates = [place.name for place in places if place.path and any(RATE in rule.offers for rule in place.stage.rules)]
     if rates and not any("lr" in place.settings for place in places):
         warnings.warn(

@@ -271,6 +271,12 @@ class Optimizer(torch.optim.Optimizer):
             self._last_record = record
         return record
 
+    def _observe_anew(self, name: str, value: Scalar) -> None:
+        """Observe an input in place of its earlier values, which a refused one leaves as they are."""
+        self._layout.split_keywords({name: value})
+        self._observed.pop(name, None)
+        self.observe(**{name: value})
+
     def _observed_means(self) -> dict[str, Scalar]:
         return {name: total / count for name, (total, count) in self._observed.items()}
 

@@ -81,7 +81,7 @@ class _Tracer(Host):
         with torch.no_grad(), torch.inference_mode(False), self.recorder.recording():
             leaves = [self._leaf(index) for index in range(1, len(self.families))]
             self._enter(SHARED)
-            step = Step(self, torch.device("meta"), self._state(), self._settings())
+            step = Step(self, torch.device("meta"), self._state(), self.layout.by_setting(self._number))
             first_input = self.layout.width
             step.run(self.layout, leaves, {name: self._number(slot) for slot, name in enumerate(inputs, first_input)})
             self._enter(SHARED)
@@ -159,7 +159,7 @@ class _Tracer(Host):
         labels = full_labels(len(family.sizes))
         param, grad = self._external(PARAM, family.dtype, labels), self._external(GRAD, family.grad_dtype, labels)
         present = self.recorder.stand_in(self.graph.node("present", (), torch.bool, index), ())
-        leaf = Leaf(str(index), family.route, param, grad, self._state(), self._settings(), present)
+        leaf = Leaf(str(index), family.route, param, grad, self._state(), self.layout.by_setting(self._number), present)
         self._family_of[leaf] = index
         return leaf
 
@@ -176,9 +176,6 @@ class _Tracer(Host):
 
     def _number(self, slot: int) -> Tensor:
         return self.recorder.stand_in(self.graph.node("number", (), torch.float64, self.recorder.family, attr=slot), ())
-
-    def _settings(self) -> dict[str, tuple[Tensor, ...]]:
-        return {name: tuple(map(self._number, slots)) for name, slots in self.layout.slots.items()}
 
     def _write(self, state: State, metrics: dict[str, Tensor]) -> None:
         for stage, entries in self._state().items():

@@ -1,6 +1,6 @@
 """A chain with its names settled: of stages, metrics, hyperparameters and inputs."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -83,11 +83,22 @@ class Layout:
             self.width += setting.knob.width
 
     def route(self, name: str, param: Tensor) -> Route:
+        return self.follow(lambda partition: partition.choose(name, param))
+
+    def follow(self, choose: Callable[[Partition], str | None]) -> Route:
+        """The route that takes the chosen branch of each partition that it reaches, or none of that one's."""
         route: Route = ()
         for fork in self.forks:
-            if all(turn in route for turn in fork.path):
-                route += ((fork.number, fork.partition.choose(name, param)),)
+            if all(turn in route for turn in fork.path) and (label := choose(fork.partition)) is not None:
+                route += ((fork.number, label),)
         return route
+
+    def places_on(self, route: Route) -> list[Place]:
+        return [place for place in self.places if place.is_on(route)]
+
+    def by_setting(self, scalar: Callable[[int], Tensor]) -> dict[str, tuple[Tensor, ...]]:
+        """Each setting's scalars, from a function of their positions in a row."""
+        return {name: tuple(map(scalar, slots)) for name, slots in self.slots.items()}
 
     def check_routes(self, routes: Mapping[str, Route]) -> None:
         """Refuse a pattern that no parameter takes."""

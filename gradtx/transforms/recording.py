@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradtx.core import Entries, Output, Transform, chain, each_tensor, factory, per_tensor, totals
-from gradtx.core.rules import Function, Rule, names
+from gradtx.core import Entries, Output, Transform, chain, each_tensor, factory, per_tensor, rules, totals
+from gradtx.core.rules import Function, Rule
 from gradtx.core.stages import Stage
 
 
@@ -28,7 +28,7 @@ _STATS = {
 
 class _Recorder:
     def __init__(self, prefixes: tuple[str, ...], stats: Iterable[str], totals_only: bool) -> None:
-        self.prefixes, self.stats, self.totals_only = prefixes, names(stats), totals_only
+        self.prefixes, self.stats, self.totals_only = prefixes, rules.names(stats), totals_only
         if not self.stats or not set(self.stats) <= set(_STATS):
             raise ValueError(f"stats must be some of {list(_STATS)}, but is {stats!r}.")
         if not prefixes or not all(isinstance(prefix, str) and prefix and "{}" not in prefix for prefix in prefixes):
@@ -88,7 +88,7 @@ def record_state(
     tx: Transform, names: Iterable[str], stats: Iterable[str] = ("norm",), *, totals_only: bool = False
 ) -> Transform:
     """Run `tx`, and report its state entries `names` as they stood before the step, each under its own name."""
-    entries = (names,) if isinstance(names, str) else tuple(names)
+    entries = rules.names(names)
     recorder = _Recorder(entries, stats, totals_only)
 
     def measure(state: Entries, grad: Tensor, param: Tensor, *, next_state: Entries) -> Output:
