@@ -344,6 +344,16 @@ def test_gradient_of_another_dtype_or_shape_is_never_misread(compile):
         run.opt.step()
 
 
+def test_a_new_gradient_dtype_is_kept_in_mind_when_a_later_gradient_is_refused(compile):
+    run = Run(gx.sgd(1.0), {"a": [0.0, 0.0], "b": [0.0, 0.0]}, compile, torch.bfloat16).step({"a": [1, 2], "b": [1, 2]})
+    run.params["a"].grad.data, run.params["b"].grad.data = torch.tensor([1.0, 2.0]), torch.ones(1)
+    with pytest.raises(ValueError, match="'b'"):
+        run.opt.step()
+    run.params["b"].grad = None
+    run.opt.step()
+    assert run.params["a"].tolist() == [-2, -4]
+
+
 @pytest.mark.parametrize("calm_steps", [1, 2, 3])
 def test_gradients_may_change_their_pattern_after_steps_that_were_alike(compile, calm_steps):
     grad = torch.tensor([[1.0, 2.0], [3.0, 4.0]])

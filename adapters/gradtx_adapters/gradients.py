@@ -33,9 +33,15 @@ class GradientReader:
         if is_repeated and self._guard and self._guard.holds(list(itertools.compress(grads, present))):
             return Gradients(grads, self._guard)
         self._guard, are_plain = None, True
-        for position, grad in enumerate(grads):
-            if grad is not None and (_KIND(grad) != self._kinds[position] or is_lazy(grad)):
-                grads[position], are_plain = self._converted(position, grad), False
+        dtypes = [member.grad_dtype for member in self._members]
+        try:
+            for position, grad in enumerate(grads):
+                if grad is not None and (_KIND(grad) != self._kinds[position] or is_lazy(grad)):
+                    grads[position], are_plain = self._converted(position, grad), False
+        finally:
+            # Even if a later gradient was refused, or a kernel for the old dtype could be used again.
+            if dtypes != [member.grad_dtype for member in self._members]:
+                self._on_new_dtype()
         # A guard costs more to build than it saves once, so gradients that come and go on every step get none.
         if are_plain and is_repeated:
             self._guard = KindGuard([grad for grad in grads if grad is not None])
@@ -57,7 +63,6 @@ class GradientReader:
         if grad.dtype != member.grad_dtype:
             member.grad_dtype = grad.dtype
             self._kinds[position] = _plain_kind(member)
-            self._on_new_dtype()
         return materialized(plain(grad))
 
 
