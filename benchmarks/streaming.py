@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gradtx.compiler.triton_backend import jit_function
+from gradtx.compiler.backends.triton_backend import jit_function
 
 _CPP = """
 extern "C" void stream(const float* g, float* p, float* m, float* v, long n, int threads) {

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradtx.core.hyperparameters import check_count
 from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require
-from gradtx_adapters.optimizer import Optimizer
+from gradtx_adapters.optim.optimizer import Optimizer
 
 __all__ = ["attach"]
 

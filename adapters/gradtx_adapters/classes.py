@@ -14,8 +14,8 @@ import gradtx as gx
 from gradtx.core.engine import Host, Step
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
-from gradtx_adapters import groups
-from gradtx_adapters.optimizer import Optimizer
+from gradtx_adapters.optim import groups
+from gradtx_adapters.optim.optimizer import Optimizer
 
 Betas = tuple[float, float]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparameters import check_count
 from gradtx.core.numerics import widen
-from gradtx_adapters.optimizer import Optimizer
+from gradtx_adapters.optim.optimizer import Optimizer
 
 PREFIX = "optim/"
 PATIENCE = 20

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gradtx.compiler.triton_backend import OPTIONS, jit_function
+from gradtx.compiler.backends.triton_backend import OPTIONS, jit_function
 
 
 def build(source, capability):

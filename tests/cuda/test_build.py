@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import gradtx as gx
-from gradtx.compiler import triton_printer
-from gradtx.compiler.planning import TileKernel, plan
-from gradtx.compiler.tracing import trace
-from tests.runs import ALL_STATS, Run, full_stack, optimizers, random_tree
-from tests.user_rules import FUSABLE, POINTWISE, all_of, rule
+from gradtx.compiler.codegen import triton_printer
+from gradtx.compiler.planning.planner import TileKernel, plan
+from gradtx.compiler.tracing.tracer import trace
+from tests.support.runs import ALL_STATS, Run, full_stack, optimizers, random_tree
+from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 
 pytestmark = pytest.mark.slow
 

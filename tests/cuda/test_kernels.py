@@ -9,9 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
-from gradtx.compiler import operations, tiling, triton_backend
-from tests.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
-from tests.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, all_of, rule
+from gradtx.compiler.backends import triton_backend
+from gradtx.compiler.ir import operations
+from gradtx.compiler.runtime import tiling
+from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
+from tests.support.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, all_of, rule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -1,0 +1,1 @@
+"""The contract of torch.optim: param groups, state, checkpoints and ranks."""

@@ -1,0 +1,296 @@
+"""The adapter: a chain as a `torch.optim.Optimizer`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradtx.core import Transform, chain
+from gradtx.core.hyperparameters import Scalar
+from gradtx.core.numerics import wide_scalar
+from gradtx.tensors.sharding import is_dtensor
+from gradtx.transforms.precision import kahan as kahan_transform
+from gradtx_adapters.optim import checkpoints, groups, swapping
+from gradtx_adapters.optim.groups import OWN_KEY, Group
+from gradtx_adapters.optim.loss_scaling import unscale
+from gradtx_adapters.optim.partial_models import check_zero_redundancy
+from gradtx_adapters.optim.ranks import Ranks
+from gradtx_adapters.optim.roster import Roster
+from gradtx_adapters.optim.splitting import split
+from gradtx_adapters.optim.stepper import Metrics, Stepper
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Runs a chain once over all param groups, whose keys are its hyperparameters. It never writes `p.grad`.
+
+    Args:
+        params: Tensors, named tensors or param groups.
+        tx: The chain.
+        compile: `None` compiles where it can, and otherwise warns once and runs eagerly. `True` raises instead if a
+            back end is missing or fails. `False` is eager.
+        kahan: Unless `False`, 16-bit parameters get `kahan()` at the end of the chain.
+        replica_group: The ranks that hold the same parameters, over which inputs such as the loss are averaged.
+            `None` is all ranks, or the mesh of DTensors. `False` is this rank alone.
+        shard_group: The ranks that hold different parameters in plain tensors, over which norms are summed.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> opt = gx.Optimizer(model.named_parameters(), gx.chain(gx.record("grad"), gx.skip_on_spike(), gx.adamw()))
+    >>> loss = model(torch.tensor([3.0, 4.0])).sum()
+    >>> loss.backward()
+    >>> opt.step(loss=loss)
+    >>> opt.metrics["grad/weight.norm"]
+    tensor(5.)
+    """
+
+    # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
+    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_record")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        tx: Transform,
+        *,
+        compile: bool | None = None,
+        kahan: bool | None = None,
+        replica_group: dist.ProcessGroup | Literal[False] | None = None,
+        shard_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not isinstance(tx, Transform):
+            raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), but is {tx!r}.")
+        for name, flag in (("compile", compile), ("kahan", kahan)):
+            if flag not in (None, True, False):
+                raise ValueError(f"{name} must be None, True or False, but is {flag!r}.")
+        self.tx, self._compile, self._kahan = tx, compile, kahan
+        self._ranks = Ranks(replica_group, shard_group)
+        self._observed: dict[str, tuple[Scalar, int]] = {}
+        self._assemble()
+        super().__init__(params, {setting.key: setting.knob.default for setting in reversed(self._layout.settings)})
+        self._last_record = self.param_groups[0][OWN_KEY] = checkpoints.new_record(self._layout)
+        if shard_group is None:
+            routes = [groups.route_of(self._layout, group) for group in self.param_groups for _ in group["params"]]
+            self._layout.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
+
+    def _assemble(self) -> None:
+        places, whole = self.tx._layout.places, self.tx
+        if self._kahan is not False and not any(place.stage.name == "kahan" and not place.path for place in places):
+            state_dtype = next((place.stage.state_dtype for place in places if place.stage.state_dtype), None)
+            whole = chain(self.tx, kahan_transform(state_dtype=state_dtype))
+        self._layout, self._scaled_layout = whole._layout, chain(unscale(), whole)._layout
+        self._roster = Roster(self._layout)
+        self._known_names = WeakIdKeyDictionary()
+        self._stepper = Stepper(self._roster, self._compile, self._ranks.shard_group)
+        self._step_supports_amp_scaling = bool(self._layout.inputs)
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, Any]:
+        """Each parameter's state. It is made when first looked at, so the model can be moved or sharded until then."""
+        if self._roster.is_stale:
+            self._look_over()
+        return self._stored_state
+
+    @state.setter
+    def state(self, state: dict[Tensor, Any]) -> None:
+        vars(self)["state"] = state
+
+    @property
+    def _stored_state(self) -> dict[Tensor, Any]:
+        state: dict[Tensor, Any] = vars(self)["state"]
+        return state
+
+    @property
+    def metrics(self) -> Metrics:
+        """The last step's metrics, by name."""
+        if self._stepper.metrics is None:
+            self._look_over()
+            return self._stepper.initial_metrics()
+        return self._stepper.metrics
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the inputs that `step` and `observe` take."""
+        return tuple(self._layout.inputs)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
+        parts = split(self._layout, param_group, self.param_groups, self._known_names)
+        check_zero_redundancy(self._layout, self._ranks.shard_group, len(parts))
+        if len(parts) == 1:
+            # torch keeps the caller's own dict, and some callers go on to write into it.
+            param_group.pop(OWN_KEY, None)
+            param_group.update(parts[0])
+            parts = [param_group]
+        count = len(self.param_groups)
+        try:
+            for part in parts:
+                super().add_param_group(part)
+        except Exception:
+            del self.param_groups[count:]
+            raise
+        self._roster.invalidate()
+
+    def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+        """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
+        for name, param in named_parameters:
+            self._known_names[param] = name
+        if groups.given_names(self.param_groups) is not None:
+            return
+        positions = iter(groups.names(self.param_groups))
+        for group in self.param_groups:
+            pairs = zip(group["params"], positions, strict=False)
+            group["param_names"] = [self._known_names.get(param, position) for param, position in pairs]
+        self._roster.invalidate()
+
+    def observe(self, **inputs: Scalar) -> None:
+        """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
+        for name in inputs.keys() & self._layout.setting_names - self._layout.inputs.keys():
+            raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
+        for name, value in self._layout.split_keywords(inputs).items():
+            total, count = self._observed.get(name, (0.0, 0))
+            value = _scalar(value)
+            self._observed[name] = (
+                total + (wide_scalar(value, value.device) if isinstance(value, Tensor) else value),
+                count + 1,
+            )
+
+    def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+        """Take a step. If it raises, nothing has changed.
+
+        Args:
+            closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.
+            **inputs: Inputs such as `loss`, which beat observed ones, and hyperparameters for this step alone.
+        """
+        given = self._layout.split_keywords(inputs)
+        if self._record["mode"] != "train":
+            raise RuntimeError("The evaluation weights are swapped in. Call train() before the next step.")
+        loss = None
+        if closure is not None:
+            if not callable(closure):
+                raise TypeError("The first argument of step is a closure. Pass a loss as step(loss=loss).")
+            with torch.enable_grad():
+                loss = closure()
+        given = self._observed_means() | given
+        if loss is not None and "loss" in self._layout.inputs and "loss" not in given:
+            given |= self._layout.split_keywords({"loss": loss})
+        # Lightning leaves a batch out with a closure that gives neither a loss nor gradients.
+        is_left_out = closure is not None and loss is None and not given and self._is_idle()
+        if not is_left_out:
+            self._step(given, inputs)
+        return loss
+
+    def _is_idle(self) -> bool:
+        """Whether a step with no inputs has nothing to work on. A pipeline stage gets its loss from other ranks."""
+        needs_inputs = any(self._layout.inputs.values()) and self._ranks.shard_group is None
+        return needs_inputs and all(param.grad is None for param in groups.parameters(self.param_groups))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _step(self, given: dict[str, Any], call: dict[str, Any]) -> None:
+        layout = self._layout
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            scale = getattr(self, "grad_scale", None)
+            layout = self._scaled_layout
+            given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
+        numbers = groups.read_numbers(layout, self.param_groups, call)
+        self._look_over()
+        grads = self._roster.gradients.read()
+        inputs = self._ranks.average(
+            layout, self._roster, {name: _scalar(given[name]) for name in layout.inputs if name in given}
+        )
+        with _without_autocast(self._roster.device):
+            self._stepper.step(layout, grads, numbers, inputs)
+        self._observed.clear()
+
+    @torch.no_grad()
+    def explain(self) -> str:
+        """Describe a step: its passes, the bytes that they move, and what runs through torch and why."""
+        self._look_over()
+        return self._stepper.explain()
+
+    @torch.no_grad()
+    def eval(self) -> None:
+        """Swap the chain's evaluation weights into the model. It does nothing for a chain that has none."""
+        if self._record["mode"] == "train" and any(place.stage.eval_weights for place in self._layout.places):
+            self._look_over()
+            swapping.swap_in(self._roster, self.param_groups, self.state)
+            self._record["mode"] = "eval"
+
+    @torch.no_grad()
+    def train(self) -> None:
+        """Swap the training weights back, bit for bit."""
+        if self._record["mode"] == "eval":
+            self._look_over()
+            swapping.swap_out(self._roster, self.param_groups, self.state)
+            self._record["mode"] = "train"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
+        self._look_over()
+        self._record["with_state"] = sum(map(bool, self._stored_state.values()))
+        return checkpoints.detached(super().state_dict())
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed."""
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = dict(state_dict)
+            state_dict = pre_hook(self, state_dict) or state_dict
+        loaded = checkpoints.read(state_dict, self._roster, self.param_groups, self._record["mode"])
+        for group, values in zip(self.param_groups, loaded.groups, strict=True):
+            group.update(values)
+        self._stored_state.clear()
+        self._stored_state.update(loaded.state)
+        self._record.update(shared=loaded.shared, mode=loaded.mode)
+        self._observed.clear()
+        self._look_over()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        defaults = dict(state["defaults"])
+        super().__setstate__(state)
+        self.defaults = defaults  # torch adds a key that no stage reads.
+        self._assemble()
+
+    @property
+    def _record(self) -> dict[str, Any]:
+        """What belongs to no parameter. It moves to the new first group if groups are reordered or removed."""
+        record: dict[str, Any] | None = self.param_groups[0].get(OWN_KEY)
+        if record is None:
+            for group in self.param_groups:
+                group.pop(OWN_KEY, None)
+            record = self.param_groups[0][OWN_KEY] = self._last_record
+        if record is not self._last_record:
+            self._last_record = record
+        return record
+
+    def _observe_anew(self, name: str, value: Scalar) -> None:
+        """Observe an input in place of its earlier values, which a refused one leaves as they are."""
+        self._layout.split_keywords({name: value})
+        self._observed.pop(name, None)
+        self.observe(**{name: value})
+
+    def _observed_means(self) -> dict[str, Scalar]:
+        return {name: total / count for name, (total, count) in self._observed.items()}
+
+    def _look_over(self) -> None:
+        self._roster.update(self.param_groups, self._stored_state, self._record["shared"])
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+def _scalar(value: Any) -> Scalar:
+    if not isinstance(value, Tensor):
+        return float(value)
+    whole: Tensor = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
+    return whole.detach()

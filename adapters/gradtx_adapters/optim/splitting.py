@@ -1,0 +1,88 @@
+"""Checks a new param group, and splits it by the branches that its parameters take."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from gradtx.core.layout import Layout, Route
+from gradtx.core.tree import check_parameter
+from gradtx_adapters.optim.groups import OWN_KEY, Group, given_names, names, parameters, settings_on
+
+# Groups may hold any key, so only those that other optimizers act on can be known for mistakes.
+_ACTS_IF_SET = "lr betas eps weight_decay momentum dampening max_norm max_grad_norm max_grad_norm_ratio maximize"
+_FIXED_BY_THE_CHAIN = "amsgrad nesterov beta1 decouple_lr scale_parameter relative_step warmup_init selective_updates"
+
+
+def split(layout: Layout, group: Group, existing: list[Group], known_names: Mapping[Tensor, str]) -> list[Group]:
+    """One group for each branch, with that branch's defaults. `known_names` serve parameters that come without."""
+    if not isinstance(group, dict) or "params" not in group:
+        raise TypeError(f"A param group must be a dict with the key 'params', but is {group!r}.")
+    if isinstance(group["params"], set):
+        raise TypeError("params must be ordered, but is a set. Use a list.")
+    items = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    if (
+        "param_names" in group
+        and len(group["param_names"]) == len(items)
+        and not any(isinstance(each, tuple) for each in items)
+    ):
+        items = list(zip(group["param_names"], items, strict=True))
+    taken = dict(zip(map(id, parameters(existing)), names(existing), strict=True))
+    taken_names = set(given_names(existing) or ())
+    gives_names = bool(known_names and taken_names)
+    routed: dict[Route, list[Any]] = {}
+    for item in items:
+        name, param = item if isinstance(item, tuple) else (str(len(taken)), item)
+        check_parameter(name, param)
+        has_name = isinstance(item, tuple)
+        if gives_names and not has_name:
+            has_name, name = param in known_names, known_names.get(param, name)
+            item = name, param
+        if id(param) in taken:
+            raise ValueError(f"params lists one parameter twice, as {taken[id(param)]!r} and as {name!r}.")
+        if name in taken_names:
+            raise ValueError(f"params has two parameters named {name!r}.")
+        taken[id(param)] = name
+        taken_names.add(name)
+        route = layout.route(name, param) if has_name else _route_without_name(layout, name, param)
+        routed.setdefault(route, []).append(item)
+    _warn_of_unused_keys(layout, group)
+    parts = []
+    for route, own in (routed or {(): []}).items():
+        part = {key: value for key, value in group.items() if key not in (OWN_KEY, "param_names")} | {"params": own}
+        for setting in settings_on(layout, route):
+            setting.choose({}, part)
+            part.setdefault(setting.key, setting.knob.default)
+        labels = tuple(label for _, label in route)
+        if len(routed) > 1 and isinstance(group.get("name"), str):
+            part["name"] = "/".join([group["name"], *labels])  # Loggers tell groups apart by it.
+        parts.append(part | ({"branch": labels} if layout.forks else {}))
+    return parts
+
+
+def _warn_of_unused_keys(layout: Layout, group: Group) -> None:
+    is_set = [key for key in _ACTS_IF_SET.split() if isinstance(group.get(key), Tensor) or group.get(key)]
+    for key in (*is_set, *_FIXED_BY_THE_CHAIN.split()):
+        if key in group and key not in layout.setting_names:
+            warnings.warn(f"A param group sets {key}={group[key]!r}, which no stage of the chain reads.", stacklevel=4)
+
+
+def _route_without_name(layout: Layout, position: str, param: Tensor) -> Route:
+    """A function that looked for "embed" in a position would silently choose the wrong branch."""
+    no_name: Any = _NoName()
+    try:
+        return layout.route(no_name, param)
+    except Exception:
+        if not any(fork.partition.must_match for fork in layout.forks):
+            layout.route(position, param)  # Raises if the fault lay elsewhere.
+    raise ValueError("partition reads the parameters' names, but params has none. Pass model.named_parameters().")
+
+
+class _NoName:
+    """Fails at whatever would read a name."""
+
+    def __eq__(self, *_: object) -> NoReturn:
+        raise TypeError
+
+    __hash__ = __str__ = __eq__

@@ -1,0 +1,34 @@
+"""Chooses a back end for a plan, builds its kernels and probes them."""
+
+import os
+
+import torch
+
+from gradtx.compiler.backends.cpp_backend import CppBackend
+from gradtx.compiler.backends.probing import probe
+from gradtx.compiler.backends.triton_backend import TritonBackend
+from gradtx.compiler.planning.planner import Plan
+from gradtx.compiler.runtime.backend import BackendError, NativeBackend
+
+
+def check_device(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise BackendError(f"there is no back end for the device {device.type!r}")
+
+
+def build(plan: Plan, device: torch.device, row: int, inputs: int) -> NativeBackend:
+    """Verified kernels for `plan`. Raises BackendError if there are none to be had."""
+    interprets = os.environ.get("GRADTX_BACKEND") == "triton"
+    if interprets and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise BackendError("GRADTX_BACKEND=triton runs on the CPU only with TRITON_INTERPRET=1")
+    backend = TritonBackend(plan, device) if interprets or device.type == "cuda" else CppBackend(plan)
+    if not backend.is_verified:
+        try:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                probe(plan, backend, device, row, inputs)
+        except BackendError:
+            raise
+        except Exception as error:  # Triton's failures have no common type.
+            raise BackendError(f"a {backend.name} kernel failed to build or run: {error}") from error
+        backend.mark_verified()
+    return backend

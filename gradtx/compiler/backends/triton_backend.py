@@ -1,0 +1,60 @@
+"""Builds and launches Triton kernels. Triton keeps its own cache on disk."""
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.codegen import triton_printer
+from gradtx.compiler.codegen.printing import Printed
+from gradtx.compiler.planning.planner import Plan
+from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
+
+# Fused multiply-adds would round differently from torch. With no register limit, ptxas picks a low one and spills.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False} | ({} if torch.version.hip else {"maxnreg": 255})
+
+_verified: set[tuple[torch.device, str]] = set()
+
+
+class TritonBackend(NativeBackend):
+    name = "Triton"
+    fold_width = triton_printer.FOLD_WIDTH
+    tile = staticmethod(triton_printer.tile)
+    print_kernel = staticmethod(triton_printer.print_kernel)
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._device = device
+        super().__init__(plan)
+
+    def build(self, kernels: list[Printed]) -> None:
+        # Triton compiles at the first launch. Probing in every process makes that happen before any real step.
+        self._keys = {(self._device, kernel.source) for kernel in kernels}
+        self.is_verified = self._keys <= _verified
+
+    def mark_verified(self) -> None:
+        _verified.update(self._keys)
+
+    def programs(self, members: int) -> int:
+        return -(-members // triton_printer.MEMBERS)
+
+    def launcher(self, kernel: Printed | None, args: Tensor, count: int, elements: int) -> Launch:
+        function = jit_function(kernel.source if kernel else triton_printer.FOLD)
+        return functools.partial(function[(count,)], args, **OPTIONS) if count else lambda: None
+
+
+@functools.cache
+def jit_function(source: str) -> Any:
+    try:
+        import triton
+        import triton.language
+    except ImportError as error:
+        raise BackendError(f"Triton cannot be imported ({error})") from error
+    # Triton reads a function's source through `inspect`, which looks in this cache before it looks for a file.
+    name = f"<gradtx kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    namespace = {"tl": triton.language, "__name__": __name__}
+    exec(compile(source, name, "exec"), namespace)
+    return triton.jit(namespace["kernel"])

@@ -1,0 +1,1 @@
+"""From kernels to C++ and Triton source."""

@@ -1,0 +1,72 @@
+"""Turns part of the graph into the straight-line code of a kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gradtx.compiler.ir.graph import STORED, Axes, Node
+
+Store: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
+Computed: TypeAlias = list[tuple[Node, tuple[Node, ...]]]  # Nodes with their arguments, which come first.
+
+
+@dataclass
+class Body:
+    """Straight-line code for one element, or for one member's scalars."""
+
+    loads: list[Node]
+    computed: Computed
+    stores: list[Store]
+    reductions: list[tuple[Node, Node]]  # With the value that each takes in.
+
+
+def body_of(
+    stores: list[Store], reductions: list[Node], axes: Axes, simplify: Callable[[Node], Node] = lambda node: node
+) -> Body:
+    """The code that gives these results at one position along `axes`. A value with other axes is loaded."""
+
+    def is_loaded(node: Node) -> bool:
+        return node.op in STORED or (node.op != "const" and node.axes != axes)
+
+    def resolve(node: Node) -> Node:
+        simpler = simplify(node)
+        return node if is_loaded(node) and simpler.op != "const" else simpler
+
+    def arguments(node: Node) -> tuple[Node, ...]:
+        return () if is_loaded(node) else tuple(map(resolve, node.args))
+
+    stores = [(target, resolve(value)) for target, value in stores]
+    taken = [(node, resolve(node.args[0])) for node in reductions]
+    # The order of first use, unlike the order of ids, is the same in every graph that holds this code.
+    ordered: dict[Node, None] = {}
+    pending = [value for _, value in reversed(stores + taken)]
+    while pending:
+        missing = [arg for arg in arguments(pending[-1]) if arg not in ordered]
+        if missing:
+            pending += reversed(missing)
+        else:
+            ordered[pending.pop()] = None
+    computed = [(node, arguments(node)) for node in ordered if not is_loaded(node)]
+    computed = _without_repeated_selections(computed, [value for _, value in stores + taken])
+    return Body([node for node in ordered if is_loaded(node)], computed, stores, taken)
+
+
+def _without_repeated_selections(computed: Computed, results: list[Node]) -> Computed:
+    """A gate selects after every stage, but a selection is moot if only later ones on its condition see its value."""
+    arguments = dict(computed)
+
+    def implied(condition: Node) -> set[Node]:
+        parts = arguments.get(condition, ()) if condition.op == "and" else ()
+        return {condition}.union(*map(implied, parts))
+
+    # The conditions that are true whenever a node's value reaches a result.
+    given: dict[Node, set[Node]] = {value: set() for value in results}
+    for node, args in reversed(computed):
+        for position, arg in enumerate(args):
+            conditions = given[node] | implied(args[0]) if node.op == "where" and position == 1 else given[node]
+            given[arg] = given.get(arg, conditions) & conditions
+    # Compilers drop a selection between a value and itself.
+    return [
+        (node, (args[0], args[1], args[1]) if node.op == "where" and args[0] in given[node] else args)
+        for node, args in computed
+    ]

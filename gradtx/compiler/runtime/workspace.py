@@ -1,0 +1,194 @@
+"""The memory of a plan: scalars, small temporaries, and the one table that changes from step to step."""
+
+import array
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.codegen.printing import is_indirect
+from gradtx.compiler.ir.graph import SHARED, STORED, Axes, Node
+from gradtx.compiler.planning.planner import Plan, bodies
+
+
+@dataclass
+class Geometry:
+    """The members of one family."""
+
+    extents: list[tuple[int, ...]]  # On this rank.
+    whole_extents: list[tuple[int, ...]]
+    groups: list[int]
+
+
+class Workspace:
+    """Holds every operand of a plan's kernels.
+
+    A scalar operand is one array with an element for each member. Any other is a list of tensors, whose addresses
+    stand in the table. The table also holds the hyperparameters and says which members have gradients, so a step
+    uploads it and nothing else.
+    """
+
+    def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device, row: int, numbers: int) -> None:
+        self.plan, self.geometry, self.device, self.row = plan, geometry, device, row
+        self.extents = [each.extents for each in geometry]
+        self.tiling: object = None  # Keeps a back end's own tables alive.
+        touched = [
+            [*body.loads, *(target for target, _ in body.stores)] for kernel in plan.kernels for body in bodies(kernel)
+        ]
+        touched += [each.reductions for each in plan.passes] + [list(call.args) for call in plan.calls]
+        touched += [[arg for store in plan.boxed_stores for arg in store]]
+        self.nodes = _unboxed([node for nodes in touched for node in nodes])
+
+        columns = [*range(len(geometry)), *filter(is_indirect, self.nodes)]  # A number stands for a family's flags.
+        lengths = [len(self.extents[each if isinstance(each, int) else each.family]) for each in columns]
+        starts = list(itertools.accumulate(lengths, initial=numbers))
+        self._spans = {each: slice(start, start + n) for each, start, n in zip(columns, starts, lengths, strict=False)}
+        self._host = array.array("q", bytes(8 * starts[-1]))
+        self._host_numbers = memoryview(self._host).cast("B").cast("d")
+        self._host_table = torch.frombuffer(self._host, dtype=torch.int64)
+        self.table = self._host_table if device.type == "cpu" else torch.empty_like(self._host_table, device=device)
+        self.numbers = self.table[:numbers].view(torch.float64)
+        self._device_numbers: list[tuple[int, Tensor]] = []
+        self._spare = self._host_table.pin_memory() if device.type == "cuda" else None
+        self._captured: list[Tensor] = []
+
+        self.present: list[list[bool]] = [[] for _ in geometry]
+        for family, extents in enumerate(self.extents):
+            self.set_present(family, [True] * len(extents))
+        self.tensors: dict[Node, Sequence[Any]] = {}
+        self.scalars: dict[Node, Tensor] = {}
+        self._allocate()
+
+    def sizes(self, family: int, axes: Axes) -> list[int]:
+        return [math.prod(extent[axis] for axis in axes) for extent in self.extents[family]]
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
+
+    def address(self, column: Node | int) -> int:
+        """Where a kernel finds an operand, or a family's flags for having a gradient."""
+        if column in self._spans:
+            return self.table.data_ptr() + 8 * self._spans[column].start
+        assert isinstance(column, Node)
+        if column.op == "number":
+            return self.read(column, 0).data_ptr() if column.family == SHARED else self.numbers[column.attr].data_ptr()
+        return self.scalars[column].data_ptr()
+
+    def bind(self, node: Node, tensors: Sequence[Tensor]) -> None:
+        """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
+        self.tensors[node] = tensors
+        self._write(node, map(Tensor.data_ptr, tensors))
+
+    def set_present(self, family: int, flags: list[bool]) -> None:
+        if flags != self.present[family]:
+            self.present[family] = flags
+            self._write(family, flags)
+
+    def _write(self, column: Node | int, values: Iterable[int]) -> None:
+        span = self._spans[column]
+        struct.pack_into(f"{span.stop - span.start}q", self._host, 8 * span.start, *values)
+
+    def set_numbers(self, numbers: Sequence[float | Tensor]) -> None:
+        self._device_numbers = []
+        for position, number in enumerate(numbers):
+            if isinstance(number, Tensor) and not number.is_cpu:
+                self._device_numbers.append((position, number))
+            else:
+                self._host_numbers[position] = float(number)
+
+    def send(self) -> None:
+        """Bring the device's table up to date, without waiting for the device."""
+        if self.device.type == "cuda":
+            self.table.copy_(self._pinned_table(), non_blocking=True)
+        for position, number in self._device_numbers:
+            self.numbers[position].copy_(number.reshape(()), non_blocking=True)
+
+    def _pinned_table(self) -> Tensor:
+        """A copy of the table that nothing will overwrite while the device may still read it."""
+        if not torch.cuda.is_current_stream_capturing():
+            if self._spare is None:
+                self._spare = self._host_table.pin_memory()
+            # The pinned allocator reuses a block only once the copy from it is done.
+            return self._host_table.pin_memory()
+        # A graph reads the block at every replay. Allocating during a capture may be refused, so one was set aside.
+        self._captured.append(
+            self._host_table.pin_memory() if self._spare is None else self._spare.copy_(self._host_table)
+        )
+        self._spare = None
+        return self._captured[-1]
+
+    def member_scalars(self, node: Node) -> Tensor:
+        """The values of a scalar operand, one for each member."""
+        if node.op == "present":
+            return self.table[self._spans[node.family]] != 0
+        if node.op == "number":
+            return torch.stack(
+                [self.numbers[self.row * group + node.attr] for group in self.geometry[node.family].groups]
+            )
+        if node.op == "external":
+            return torch.stack([tensor.reshape(()) for tensor in self.tensors[node]])
+        return self.scalars[node]
+
+    def read(self, node: Node, member: int) -> Tensor:
+        """One member's part of an operand, in the order of its memory."""
+        member = 0 if node.family == SHARED else member
+        if node.op == "present":
+            return self.table[self._spans[node.family]][member] != 0
+        if node.op == "number":
+            return self.numbers[self.row * self.geometry[node.family].groups[member] + node.attr]
+        if not is_indirect(node):
+            return self.scalars[node][member]
+        tensor: Tensor = self.tensors[node][member]
+        shape = [self.extents[node.family][member][axis] for axis in node.axes]
+        return tensor.as_strided((math.prod(shape),), (1,)).view(shape)
+
+    def _allocate(self) -> None:
+        reductions = [node for node in self.nodes if node.op in ("reduce", "total")]
+        # One block for all reductions lets a single collective carry any of them.
+        self.reduced, self.reduced_starts = self._block(reductions, torch.float64)
+        metrics = [node for node in self.nodes if node.op == "metric"]
+        self.metrics, self.metric_starts = self._block(metrics, metrics[0].dtype)
+        for node in self.nodes:
+            geometry = self.geometry[node.family]
+            if node.op == "count":
+                counts = [math.prod(extent[axis] for axis in node.attr) for extent in geometry.whole_extents]
+                self.scalars[node] = self.upload(counts, node.dtype)
+            elif node.op == "column":
+                self.scalars[node] = self.upload(node.attr[: len(geometry.extents)], node.dtype)
+            elif (node.op == "result" and not node.axes) or (
+                node.op not in (*STORED, "metric") and not self.is_tensor_sized(node)
+            ):
+                self._block([node], node.dtype)
+
+    def is_tensor_sized(self, node: Node) -> bool:
+        """Such a temporary exists only to be passed to torch, and only during a step."""
+        return node.family != SHARED and 0 < len(node.axes) == len(self.extents[node.family][0])
+
+    def _block(self, nodes: list[Node], dtype: torch.dtype) -> tuple[Tensor, dict[Node, int]]:
+        """Allocate `nodes` side by side, and a spare zero. Return the block and where each node starts."""
+        sizes = [self.sizes(node.family, node.axes) for node in nodes]
+        block = torch.zeros(sum(map(sum, sizes)) + 1, dtype=dtype, device=self.device)
+        starts = dict(zip(nodes, itertools.accumulate(map(sum, sizes), initial=0), strict=False))
+        for node, each in zip(nodes, sizes, strict=True):
+            part = block[starts[node] : starts[node] + sum(each)]
+            if is_indirect(node):
+                self.bind(node, part.split(each))
+            else:
+                self.scalars[node] = part
+        return block, starts
+
+
+def _unboxed(nodes: list[Node]) -> list[Node]:
+    """The operands among `nodes`, and the conditions on which boxed tensors are chosen."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if not node.boxed:
+            found[node] = None
+        elif node.op == "where":
+            found |= dict.fromkeys(_unboxed(list(node.args)))
+    return list(found)

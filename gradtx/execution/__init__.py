@@ -1,0 +1,1 @@
+"""Steps a set of parameters, compiled or eagerly. It knows no param group."""

@@ -1,0 +1,1 @@
+"""Facts about torch's tensors: their axes, memory and shards. It knows no graph."""

@@ -1,0 +1,302 @@
+"""Scenarios that run on each of several gloo ranks: `python -m tests.support.ranks WORLD RANK FOLDER`."""
+
+import copy
+import datetime
+import functools
+import json
+import math
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp_state
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import gradtx as gx
+from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, matrix_or_not, optimizers, random_tree
+
+SCENARIOS = {2: {}, 4: {}}
+FOLDER = Path()
+
+
+def scenario(world, *variants):
+    def register(function):
+        for variant in variants or [()]:
+            SCENARIOS[world]["-".join(map(str, [function.__name__, *variant]))] = functools.partial(function, *variant)
+        return function
+
+    return register
+
+
+def stack(name):
+    recorded = gx.record("grad", ALL_STATS), gx.record_params()
+    guards = gx.skip_on_spike(8, sigma=30.0), gx.clip_by_global_norm(0.5), gx.adaptive_grad_clip(0.5)
+    return gx.chain(*recorded, *guards, optimizers()[name], gx.average_weights(0.5))
+
+
+def model(width=5):
+    """Two ranks split the first layer unevenly, and one of them gets nothing of the last."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def whole(tree):
+    return torch.utils._pytree.tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, tree)
+
+
+def train(net, opt, steps, part=0, parts=1):
+    for step in steps:
+        opt.zero_grad()
+        x = random_tree(step, shapes={"x": (8, 3)})["x"].chunk(parts)[part]
+        loss = (net(x) - x.sum(1, keepdim=True)).square().mean()
+        loss.backward()
+        opt.step(**{"loss": loss + 1e4 * (step == 5)} if "loss" in getattr(opt, "inputs", ()) else {})
+    return net, opt
+
+
+def alone(tx, steps, width=5):
+    net = model(width)
+    return train(net, gx.Optimizer(net.named_parameters(), tx, compile=False, replica_group=False), steps)
+
+
+def assert_as_one_process(net, tx, part, parts, compile=True, width=5, atol=1e-5):
+    inner = getattr(net, "module", net)
+    _, opt = train(net, gx.Optimizer(inner.named_parameters(), tx, compile=compile), range(7), part, parts)
+    expected, expected_opt = alone(tx, range(7), width)
+    assert_close(whole(inner.state_dict()), expected.state_dict(), atol=atol)
+    assert_close(whole(opt.state_dict()["state"]), expected_opt.state_dict()["state"], atol=atol)
+    assert_close(dict(opt.metrics), dict(expected_opt.metrics), atol=100 * atol)
+    assert opt.param_groups[0]["gradtx"]["shared"]["skip_on_spike"]["skips"].sum() == 1
+    opt.eval()
+    expected_opt.eval()
+    assert_close(whole(inner.state_dict()), expected.state_dict(), atol=atol)
+    assert opt.explain().startswith("Compiled") == compile
+
+
+@scenario(2, ["adamw"], ["stable_adamw"], ["adafactor"])
+def ddp(name):
+    assert_as_one_process(nn.parallel.DistributedDataParallel(model()), stack(name), dist.get_rank(), 2)
+
+
+@scenario(2, *([name, compile] for name in ("adamw", "stable_adamw", "adafactor", "muon") for compile in (True, False)))
+def fsdp2(name, compile):
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    assert_as_one_process(net, stack(name), dist.get_rank(), 2, compile, atol=2e-3 if name == "muon" else 1e-5)
+
+
+@scenario(4, ["stable_adamw"], ["adafactor"])
+def hsdp(name):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    assert_as_one_process(fully_shard(model(), mesh=mesh), stack(name), dist.get_rank(), 4)
+
+
+@scenario(4, ["adafactor"], ["muon"])
+def fsdp2_over_tensor_parallel(name):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    net = parallelize_module(model(6), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    net = fully_shard(net, mesh=mesh["dp"])
+    assert_as_one_process(
+        net, stack(name), mesh["dp"].get_local_rank(), 2, width=6, atol=2e-3 if name == "muon" else 1e-5
+    )
+
+
+def sharded(values, mesh, placements):
+    param = nn.Parameter(distribute_tensor(torch.zeros_like(values), mesh, placements))
+    param.grad = distribute_tensor(values, mesh, placements)
+    return param
+
+
+@scenario(4, [True], [False])
+def two_meshes(compile):
+    line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    for placements in ([Replicate(), Shard(0)], [Shard(0), Shard(0)], [Replicate(), Replicate()]):
+        params = [
+            sharded(torch.tensor([3.0, 4.0]), line, [Shard(0)]),
+            sharded(torch.tensor([12.0, 0.0]), square, placements),
+        ]
+        opt = gx.Optimizer(params, gx.clip_by_global_norm(1.0), compile=compile)
+        opt.step()
+        assert opt.metrics["total_grad_norm"] == 13
+
+
+@scenario(2, [True], [False])
+def ranks_agree_on_a_skip(compile):
+    run = Run(gx.chain(gx.skip_on_spike(), gx.adamw()), 1.0, compile)
+    assert run.step(1.0, loss=[1.0, math.nan][dist.get_rank()]).metric("skipped") == 1
+    apart = Run(gx.chain(gx.skip_on_spike(), gx.adamw()), 1.0, compile, replica_group=False)
+    assert apart.step(1.0, loss=[1.0, math.nan][dist.get_rank()]).metric("skipped") == dist.get_rank()
+    param = sharded(torch.tensor([1.0, math.nan]), init_device_mesh("cpu", (2,)), [Shard(0)])
+    gx.Optimizer([param], gx.chain(gx.skip_nonfinite(), gx.sgd(1.0)), compile=compile).step()
+    assert param.full_tensor().tolist() == [0, 0]
+
+
+@scenario(2)
+def collectives_do_not_grow_with_the_tensors():
+    mesh = init_device_mesh("cpu", (2,))
+    guards = gx.chain(gx.record("grad"), gx.skip_on_spike(), gx.clip_by_global_norm(1.0))
+    # One for the loss, and one for each pass that reduces: the norm; the RMS; the metrics.
+    for tx, expected in [(gx.adamw(), 2), (gx.chain(gx.stable_adamw(0.1), gx.record("step", ALL_STATS)), 4)]:
+        for count in (2, 40):
+            params = [sharded(torch.ones((3,) * (1 + index % 2)), mesh, [Shard(0)]) for index in range(count)]
+            opt = gx.Optimizer(params, gx.chain(guards, tx), compile=True)
+            opt.step(loss=1.0)
+            with torch.profiler.profile() as profile:
+                opt.step(loss=1.0)
+            assert sum(event.name.startswith("gloo:") for event in profile.events()) == expected
+
+
+def checkpoint_state(net, opt):
+    return dict(zip(("model", "optimizer"), dcp_state.get_state_dict(net, opt), strict=True))
+
+
+def load_checkpoint(net, folder, **options):
+    opt = gx.Optimizer(net.named_parameters(), stack("adafactor"), **options)
+    state = checkpoint_state(net, opt)
+    dcp.load(state, checkpoint_id=folder / "dcp")
+    dcp_state.set_state_dict(net, opt, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return net, opt
+
+
+@scenario(2)
+def distributed_checkpoint_resumes_exactly():
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    net = fully_shard(model(), mesh=mesh)
+    _, opt = train(net, gx.Optimizer(net.named_parameters(), stack("adafactor")), range(4), rank, 2)
+    dcp.save(checkpoint_state(net, opt), checkpoint_id=FOLDER / "dcp")
+    full = dcp_state.StateDictOptions(full_state_dict=True)
+    gathered = copy.deepcopy(dcp_state.get_state_dict(net, opt, options=full))
+    train(net, opt, range(4, 7), rank, 2)
+    second = train(*load_checkpoint(fully_shard(model(), mesh=mesh), FOLDER), range(4, 7), rank, 2)[0]
+    third = fully_shard(model(), mesh=mesh)
+    third_opt = gx.Optimizer(third.named_parameters(), stack("adafactor"))
+    full.broadcast_from_rank0 = True
+    saved_model, saved_optimizer = ({}, {}) if rank else gathered
+    dcp_state.set_model_state_dict(third, saved_model, options=full)
+    dcp_state.set_optimizer_state_dict(third, third_opt, saved_optimizer, options=full)
+    train(third, third_opt, range(4, 7), rank, 2)
+    for each in (second, third):
+        assert_same_bits(whole(each.state_dict()), whole(net.state_dict()))
+
+
+@scenario(2)
+def swapped_weights_reach_a_root_that_fsdp2_left_gathered():
+    def losses(net):
+        opt = gx.Optimizer(net.named_parameters(), gx.schedule_free_adamw(0.1))
+        train(net, opt, range(3))
+        found = []
+        for swap in (opt.train, opt.eval, opt.train):
+            swap()
+            with torch.no_grad():
+                found.append(net(torch.ones(1, 3)))
+        return found
+
+    assert_close(losses(fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))), losses(model()))
+
+
+@scenario(2)
+def fsdp2_switches_from_torchs_adamw():
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    _, before = train(net, torch.optim.AdamW(net.named_parameters(), 0.1), range(2))
+    opt = gx.Optimizer(net.named_parameters(), gx.adamw())
+    opt.load_state_dict(before.state_dict())
+    train(net, opt, range(2, 4))
+    assert_close(whole(net.state_dict()), alone(gx.adamw(0.1), range(4))[0].state_dict())
+
+
+@scenario(2, ["adafactor", True], ["adafactor", False], ["muon", True])
+def pipeline_stages(name, compile):
+    """Rank 0 has only vectors and no loss, so the ranks' graphs differ."""
+    params, rank = random_tree(0), dist.get_rank()
+    own = {key: param for key, param in params.items() if (param.ndim >= 2) == rank}
+    tx = gx.chain(stack(name), gx.record("step"))
+    run, expected = Run(tx, own, compile, shard_group=dist.group.WORLD), Run(tx, params, False, replica_group=False)
+    for step in range(7):
+        loss = 1 + step % 2 + 1e4 * (step == 5)
+        run.step(random_tree(step), **{"loss": loss} if rank else {})
+        expected.step(random_tree(step), loss=loss)
+        assert_close(dict(run.opt.metrics), {key: expected.opt.metrics[key] for key in run.opt.metrics})
+        assert run.metric("skipped") == (step == 5)
+    assert_close(run.params, {key: expected.params[key] for key in own})
+    with pytest.raises(TypeError, match="'loss'"):
+        run.step(random_tree(0))
+    with pytest.raises(ValueError, match="different parameters"):
+        Run(tx, own, compile).step(random_tree(0), loss=1.0)
+
+
+@scenario(2)
+def zero_redundancy():
+    tx = gx.chain(gx.clip_by_global_norm(0.1), gx.stable_adamw(0.1))
+    net = nn.parallel.DistributedDataParallel(model())
+    with pytest.raises(ValueError, match="shard_group"):
+        ZeroRedundancyOptimizer(net.parameters(), functools.partial(gx.Optimizer, tx=tx))
+    by_rank = gx.partition({"matrix": gx.muon()}, by=matrix_or_not, default=gx.adamw())
+    mixed = [torch.ones(shape, requires_grad=True) for shape in [(2, 2), (2, 2), (2,), (2,)]]
+    with pytest.raises(ValueError, match="one for each branch"):
+        ZeroRedundancyOptimizer(mixed, functools.partial(gx.Optimizer, tx=by_rank))
+    opt = ZeroRedundancyOptimizer(
+        net.parameters(), functools.partial(gx.Optimizer, tx=tx, shard_group=dist.group.WORLD)
+    )
+    train(net, opt, range(4), dist.get_rank(), 2)
+    assert_close(net.module.state_dict(), alone(tx, range(4))[0].state_dict())
+
+
+@scenario(2, [True], [False])
+def fsdp1(use_orig_params):
+    tx = gx.chain(gx.record("grad", totals_only=True), gx.clip_by_global_norm(0.1), gx.adamw(0.1))
+    net = FullyShardedDataParallel(model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    train(net, gx.Optimizer(net.parameters(), tx, shard_group=dist.group.WORLD), range(4), dist.get_rank(), 2)
+    x = torch.ones(1, 3)
+    assert_close(net(x), alone(tx, range(4))[0](x))
+    for refused, group, message in [(tx, None, "shard_group"), (gx.adafactor(), dist.group.WORLD, "whole tensors")]:
+        with pytest.raises(ValueError, match=message):
+            train(net, gx.Optimizer(net.parameters(), refused, shard_group=group), [0])
+
+
+@scenario(2)
+def sharded_without_a_compiler():
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    with mock.patch.dict("os.environ", CXX="no-such-compiler"), pytest.warns(RuntimeWarning, match="compiler"):
+        train(net, gx.Optimizer(net.parameters(), gx.adafactor()), range(2), dist.get_rank(), 2)
+    assert_close(whole(net.state_dict()), alone(gx.adafactor(), range(2))[0].state_dict())
+
+
+@scenario(2)
+def pure_chain_on_dtensors():
+    mesh, tx = (
+        init_device_mesh("cpu", (2,)),
+        gx.chain(gx.record("grad"), gx.clip_by_global_norm(1.0), gx.stable_adamw(0.1)),
+    )
+    plain = random_tree(0, shapes={"w": (5, 3), "b": (4,)})
+    params = {name: distribute_tensor(param, mesh, [Shard(0)]) for name, param in plain.items()}
+    assert_close(whole(tx(tx.init(params), params, params)), tx(tx.init(plain), plain, plain))
+
+
+def main(world, rank, folder):
+    global FOLDER
+    FOLDER, results = folder, {}
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
+    for name, run in SCENARIOS[world].items():
+        try:
+            run()
+            results[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            results[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
