@@ -181,13 +181,14 @@ class _SkipStepOptimizer(Optimizer):
         """1.0 if the step with the latest values is taken, and 0.0 if it is skipped. All ranks must call it."""
         if "loss" not in self._observed:
             return 1 - self.step_skipped
-        self._look_over()
-        layout, device = self._layout, self._roster.device
-        inputs = self._ranks.average(layout, self._roster, self._observed_means())
+        parameters, _ = self._tracker.read(self._holdings)
+        layout, device, collectives = self._layout, parameters.device, self._stepper.collectives
+        collectives.start_step(parameters, None)
+        inputs = self._ranks.average(layout, parameters, collectives, self._observed_means())
         row = groups.read_numbers(layout, self.param_groups, {})[-layout.width :]
         settings = layout.by_setting(lambda slot: wide_scalar(row[slot], device))
         # With no parameters, a pure step only decides.
-        step = Step(Host(), device, self._roster.shared, settings)
+        step = Step(Host(), device, self._holdings.shared, settings)
         step.run(layout, [], {name: wide_scalar(value, device) for name, value in inputs.items()})
         return 1 - step.metrics["skipped"].float()
 

@@ -3,7 +3,7 @@
 The eager path runs this on real tensors. The compiler runs it on stand-ins, with a `Host` that records.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from gradtx.core.rules import Entries, Rule
 State: TypeAlias = dict[str, Entries]  # By stage.
 Settings: TypeAlias = Mapping[str, tuple[Tensor, ...]]  # By a setting's full name.
 Condition: TypeAlias = Tensor | None  # None is known to be true.
+Exchange: TypeAlias = Callable[[list[str], list[Tensor]], list[Tensor]]  # As `Host.exchange`.
 
 
 class Host:

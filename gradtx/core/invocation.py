@@ -50,6 +50,7 @@ class Invocation:
         for name in rule.offers:
             if name not in values:
                 raise ValueError(f"{self.stage} declares the offer {name!r}, but did not return it.")
+        self._check_devices(output)
         return Result(
             update=self._update(output.update),
             state={name: self._entry(name, entry) for name, entry in output.state.items()},
@@ -82,6 +83,12 @@ class Invocation:
             if name not in returned[1]:
                 raise ValueError(f"{self.stage} changed the state's layout: it dropped the entry {name!r}.")
         return Output(returned[0], dict(returned[1]))
+
+    def _check_devices(self, output: Output) -> None:
+        for tensor in (output.update, output.open, *output.state.values(), *output.values.values()):
+            # torch mixes scalars on the host with any device's tensors.
+            if isinstance(tensor, Tensor) and tensor.device != self.device and (tensor.ndim or not tensor.is_cpu):
+                raise ValueError(f"{self.stage} returned a tensor on {tensor.device}, but works on {self.device}.")
 
     def _update(self, update: Tensor | None) -> Tensor | None:
         if update is None:

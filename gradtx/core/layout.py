@@ -82,6 +82,10 @@ class Layout:
             self.slots[setting.full_name] = range(self.width, self.width + setting.knob.width)
             self.width += setting.knob.width
 
+    @property
+    def has_totals(self) -> bool:
+        return any(rule.totals for place in self.places for rule in place.stage.rules)
+
     def route(self, name: str, param: Tensor) -> Route:
         return self.follow(lambda partition: partition.choose(name, param))
 
@@ -111,7 +115,7 @@ class Layout:
                         f"The first names are {list(routes)[:5]}."
                     )
 
-    def check_watched_entries(self, states: Iterable[tuple[str, Entries]]) -> None:
+    def check_watched_entries(self, states: Iterable[tuple[str, Collection[str]]]) -> None:
         """Refuse to record an entry that no parameter has. `states` pairs stages with each parameter's entries."""
         kept = {(stage, entry) for stage, entries in states for entry in entries}
         for place in self.places:

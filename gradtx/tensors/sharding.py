@@ -1,15 +1,16 @@
-"""Sharded tensors: their local parts, and the collectives that make a reduction mean the whole tensor."""
+"""Sharded tensors: their local parts, and which rank holds which elements."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.compiler.tracing.recorder import Labels, shape_of
+from gradtx.tensors.axes import Axes, Labels
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -19,9 +20,31 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part. Call it with gradients disabled."""
-    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    """This rank's part."""
+    part: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return part
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. A shard that was offloaded goes by way of the mesh's device, which its ranks can reach."""
+    gathered: Tensor = on_mesh_device(tensor).full_tensor() if is_dtensor(tensor) else tensor
+    return gathered
+
+
+def on_mesh_device(tensor: Any) -> Any:
+    kind = tensor.device_mesh.device_type
+    return tensor if tensor.device.type in (kind, "meta") else tensor.to(kind)
+
+
+class Split(NamedTuple):
+    """How one axis is split between ranks."""
+
+    mesh_dims: tuple[int, ...]
+    parts: tuple[Tensor, ...]  # The indices that each rank holds, by its coordinates in row-major order.
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.parts))
 
 
 @dataclass(frozen=True)
@@ -40,64 +63,68 @@ class Shards:
             raise ValueError(f"The DTensor {name!r} must be real, and sharded or replicated: it is {param.placements}.")
         return cls(param.device_mesh, tuple(param.placements), tuple(param.shape))
 
-    def groups(self, axes: Sequence[int] | None) -> list[dist.ProcessGroup]:
-        """The groups of ranks over which any of `axes`, or any axis at all, is split."""
-        return [
-            self.mesh.get_group(index)
+    def mesh_dims(self, axes: Sequence[int] | None) -> tuple[int, ...]:
+        """The dimensions of the mesh over which any of `axes`, or any axis at all, is split."""
+        return tuple(
+            index
             for index, each in enumerate(self.placements)
             if not each.is_replicate() and self.mesh.size(index) > 1 and (axes is None or each.dim in axes)
-        ]
+        )
 
-    def gather(self, part: Tensor, labels: Labels) -> Tensor:
-        """The whole of a tensor, from this rank's part."""
-        from torch.distributed.tensor import DTensor
+    def groups(self, axes: Sequence[int] | None) -> list[dist.ProcessGroup]:
+        return [self.mesh.get_group(index) for index in self.mesh_dims(axes)]
 
-        whole = torch.empty(shape_of(labels, self.shape), device="meta")
-        wrapped = DTensor.from_local(part, self.mesh, self._placed(labels), shape=whole.shape, stride=whole.stride())
-        return wrapped.full_tensor()
+    def split(self, axis: int) -> Split:
+        dims = self.mesh_dims([axis])
+        cuts = tuple((_along(self.placements[dim], 0), self.mesh.size(dim)) for dim in dims)
+        return Split(dims, _parts(self.shape[axis], cuts))
+
+    def own_indices(self, axis: int) -> Tensor:
+        split, position = self.split(axis), 0
+        for dim in split.mesh_dims:
+            position = position * self.mesh.size(dim) + self.mesh.get_coordinate()[dim]
+        return split.parts[position]
+
+    def part(self, tensor: Tensor, axes: Axes) -> Tensor:
+        """This rank's part of a whole tensor that has a dimension for each of `axes`."""
+        for dim, axis in enumerate(axes):
+            if self.mesh_dims([axis]):
+                tensor = take(tensor, dim, self.own_indices(axis))
+        return tensor
 
     def distribute(self, tensor: Any, labels: Labels) -> Tensor:
         """A DTensor that is laid out like the parameter, from a DTensor or from a tensor that every rank has."""
-        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor import Replicate, distribute_tensor
 
-        placements = self._placed(labels)
-        if is_dtensor(tensor):
-            if tensor.device_mesh == self.mesh and tuple(tensor.placements) == placements:
-                return tensor  # type: ignore[no-any-return]
-            tensor = tensor.full_tensor()
-        return distribute_tensor(tensor.detach(), self.mesh, placements, src_data_rank=None)
-
-    def _placed(self, labels: Labels) -> tuple[Any, ...]:
-        from torch.distributed.tensor import Replicate
-
-        placements = []
-        for each in self.placements:
-            dim = (
-                None if each.is_replicate() else next((i for i, label in enumerate(labels) if each.dim in label), None)
-            )
-            if dim is None:
-                placements.append(Replicate())
-            elif labels[dim] != (each.dim,):
-                raise ValueError(
-                    "A stage that runs through torch cannot take a sharded axis that was merged with another."
-                )
-            else:
-                strided = {"split_factor": each.split_factor} if hasattr(each, "split_factor") else {}
-                placements.append(type(each)(dim, **strided))
-        return tuple(placements)
+        dims = {label[0]: dim for dim, label in enumerate(labels) if label}
+        placements = tuple(
+            Replicate() if each.is_replicate() or each.dim not in dims else _along(each, dims[each.dim])
+            for each in self.placements
+        )
+        if is_dtensor(tensor) and tensor.device_mesh == self.mesh and tuple(tensor.placements) == placements:
+            return tensor  # type: ignore[no-any-return]
+        return distribute_tensor(whole(tensor).detach(), self.mesh, placements, src_data_rank=None)
 
 
-def all_reduce(group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
-    """Sums and maxima in one collective: each rank's maxima are summed into slots of their own."""
-    slots = maxima.new_zeros(dist.get_world_size(group), len(maxima))
-    slots[dist.get_rank(group)] = maxima
-    packed = torch.cat([sums, slots.flatten()])
-    dist.all_reduce(packed, group=group)
-    return packed[: len(sums)], packed[len(sums) :].view_as(slots).amax(0)
+def take(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """`index_select` by indices on the host, without waiting for the device."""
+    first = int(indices[0]) if len(indices) else 0
+    if torch.equal(indices, torch.arange(first, first + len(indices), device="cpu")):
+        return tensor.narrow(dim, first, len(indices))
+    return tensor.index_select(
+        dim, indices.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else indices
+    )
 
 
-def exchange(group: dist.ProcessGroup, operations: list[str], values: list[Tensor]) -> list[Tensor]:
-    """Combine the parts of totals with ranks that hold other parameters."""
-    stacked = torch.stack(values)
-    sums, maxima = all_reduce(group, stacked, stacked)
-    return [(sums if operation == "sum" else maxima)[position] for position, operation in enumerate(operations)]
+def _along(placement: Any, dim: int) -> Any:
+    """The same kind of placement, for another dimension."""
+    strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(dim, **strided)
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(size: int, cuts: tuple[tuple[Any, int], ...]) -> tuple[Tensor, ...]:
+    parts = [torch.arange(size, device="cpu")]
+    for placement, count in cuts:
+        parts = [piece for part in parts for piece in placement._split_tensor(part, count, with_padding=False)[0]]
+    return tuple(parts)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 
 import gradtx as gx
+from gradtx import toolchain
 from gradtx.compiler.backends import cpp_backend
 from gradtx.compiler.planning.planner import TileKernel
 from gradtx.testing import LAWS, chains, examples
@@ -25,7 +26,7 @@ def compare(tx, params, steps=3):
 
 def runner_of(run):
     (choice,) = run.opt._stepper._choices.values()
-    return choice.runner
+    return choice.program
 
 
 @settings(max_examples=30)
@@ -261,7 +262,7 @@ def test_autograd_notices_a_stale_graph_but_only_of_what_changed(compile):
 
 def test_no_name_reaches_the_source(monkeypatch):
     sources = []
-    monkeypatch.setattr(cpp_backend, "_digest", lambda content: sources.append(content) or "0")
+    monkeypatch.setattr(toolchain, "_digest", lambda content: sources.append(content) or "0")
     monkeypatch.setattr(cpp_backend.CppBackend, "mark_verified", lambda self: None)
     tx = gx.chain(
         gx.record("SECRET"), gx.per_tensor("SECRET", lambda s, g, p: (g, {"SECRET": g}), lambda p: {"SECRET": p})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradtx as gx
-from gradtx.compiler.backends import cpp_backend
+from gradtx import toolchain
 from gradtx.compiler.ir import operations
 from tests.support.runs import Run, assert_close
 
@@ -24,12 +24,12 @@ torch.testing.assert_close(p, torch.full((3,), 0.9))
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADTX_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(cpp_backend, "_loaded", {})
+    monkeypatch.setattr(toolchain, "_loaded", {})
     return tmp_path / "cache"
 
 
 def step(compile):
-    cpp_backend._loaded.clear()
+    toolchain._loaded.clear()
     run = Run(gx.adamw(0.1, weight_decay=0), torch.ones(3), compile).step(torch.ones(3)).step(torch.ones(3))
     assert_close(run.p, [0.8] * 3)
     return run.opt.explain()

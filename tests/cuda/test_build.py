@@ -20,9 +20,8 @@ pytestmark = pytest.mark.slow
 
 def kernels(tx, dtype=torch.float32, shapes=None):
     opt = Run(tx, random_tree(0, dtype, shapes or {"w": (2, 3), "b": (3,)})).opt
-    opt.state_dict()
-    roster = opt._roster
-    return plan(trace(roster.layout, roster.members, roster.shared, opt.inputs, None)).kernels
+    parameters, _ = opt._tracker.read(opt._holdings)
+    return plan(trace(opt._layout, parameters, parameters.members, opt.inputs, None)).kernels
 
 
 def built(kernels, capability, folder):

@@ -1,4 +1,4 @@
-"""The checkpoint format, and reading it: everything is checked and copied before anything is changed."""
+"""The checkpoint format, and reading it: everything is checked before anything is changed."""
 
 import copy
 import json
@@ -6,22 +6,22 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy as is_uninitialized
 
-from gradtx.compiler.tracing.recorder import full_labels
 from gradtx.core.engine import State
 from gradtx.core.layout import Layout, Route
-from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
 from gradtx.core.tree import as_real
-from gradtx.tensors.sharding import local
+from gradtx.tensors.axes import full_labels
+from gradtx.tensors.memory import is_freed
+from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim import groups as param_groups
-from gradtx_adapters.optim.entries import Slot, placed
+from gradtx_adapters.optim.entries import EntryMaker, Slot, placed
 from gradtx_adapters.optim.groups import OWN_KEY, Group
-from gradtx_adapters.optim.roster import Roster
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
 FORMAT = 1
@@ -45,16 +45,60 @@ def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
     return {**state_dict, "state": _containers(state_dict["state"]), "param_groups": groups}
 
 
+class SavedEntry(NamedTuple):
+    """A checkpoint's tensor that has passed its checks."""
+
+    tensor: Tensor
+    slot: Slot
+    name: str
+    param: Tensor
+
+    def copy(self) -> Tensor:
+        source, param = self.tensor.detach(), self.param
+        if source.shape == param.shape and not is_dtensor(source) and not is_dtensor(param):
+            # Kernels read state in place only if it has its parameter's strides.
+            return torch.empty_like(param, dtype=self.slot.dtype).copy_(source)
+        return placed(source, self.slot, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
+
+
 @dataclass
 class Loaded:
     groups: list[Group]  # Without their parameters.
-    state: dict[Tensor, Entries]
+    state: dict[Tensor, dict[str, SavedEntry]]
     shared: State
     mode: str
 
+    def copy_new_state(self, state: dict[Tensor, Any]) -> dict[Tensor, dict[str, Tensor]]:
+        """Copies of the entries that replace none. Only they need more memory, so a lack of it shows here."""
+        return {
+            param: {
+                key: saved.copy()
+                for key, saved in entries.items()
+                if not _is_held(state.get(param, {}).get(key), saved)
+            }
+            for param, entries in self.state.items()
+        }
 
-def read(state_dict: Any, roster: Roster, groups: list[Group], current_mode: str) -> Loaded:
-    layout, saved_groups = roster.layout, state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+    def replace_state(self, state: dict[Tensor, Any], copies: dict[Tensor, dict[str, Tensor]]) -> None:
+        """Replace one entry at a time. None is written into, since an earlier `state_dict()` may hold it."""
+        old = {param: state.pop(param) for param in list(state)}
+        for param, entries in self.state.items():
+            # Whoever holds the old dict keeps it as it was.
+            former, state[param] = dict(old.pop(param, {})), {}
+            for key, saved in entries.items():
+                # A distributed checkpoint is loaded into the live tensors, which then come back here.
+                is_live = former.pop(key, None) is saved.tensor
+                state[param][key] = (
+                    copies[param][key] if key in copies[param] else saved.tensor if is_live else saved.copy()
+                )
+
+
+def _is_held(current: object, saved: SavedEntry) -> bool:
+    return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.param.device)
+
+
+def read(state_dict: Any, layout: Layout, maker: EntryMaker, groups: list[Group], current_mode: str) -> Loaded:
+    saved_groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
     record = next((group[OWN_KEY] for group in saved_groups or () if OWN_KEY in group), None)
     # Distributed checkpoints drop an empty dict.
     is_stateless = record is not None and record.get("with_state") == 0
@@ -73,7 +117,7 @@ def read(state_dict: Any, roster: Roster, groups: list[Group], current_mode: str
         loaded.groups.append(_read_group(layout, route, group, saved if record else _from_adamw(saved), renamed))
         for param, key, name in zip(group["params"], keys, names, strict=False):
             if entries := state_dict.get("state", {}).get(key):
-                reader = _EntryReader(roster, name, route, param)
+                reader = _EntryReader(layout, maker, name, route, param)
                 loaded.state[param] = reader.own(entries, mode) if record else reader.adamw(entries)
     if record:
         _check_nothing_dropped(record, loaded, groups)
@@ -195,6 +239,9 @@ def _read_shared(record: dict[str, Any] | None, layout: Layout, device: torch.de
             raise _refusal(
                 f"the shape of {key} is {theirs.get(key, 'missing')} in it, but {ours.get(key, 'missing')} here"
             )
+    for stage, entries in saved.items():
+        for name, entry in entries.items():
+            _check_values(entry, f"{stage}.{name}", device)
     return {
         stage: {name: entry.copy_(saved[stage][name]) for name, entry in entries.items()}
         for stage, entries in fresh.items()
@@ -210,13 +257,15 @@ def _from_adamw(saved: Group) -> Group:
 
 
 class _EntryReader:
-    def __init__(self, roster: Roster, name: str, route: Route, param: Tensor) -> None:
-        self.roster, self.name, self.route, self.param = roster, name, route, param
-        self.slots = roster.maker.slots(name, route, param)
+    def __init__(self, layout: Layout, maker: EntryMaker, name: str, route: Route, param: Tensor) -> None:
+        if is_uninitialized(param):
+            raise _refusal(f"the parameter {name!r} has no shape yet. Load the model first")
+        self.layout, self.name, self.route, self.param = layout, name, route, param
+        self.slots = maker.slots(name, route, param)
 
-    def own(self, saved: dict[str, Any], mode: str) -> Entries:
+    def own(self, saved: dict[str, Any], mode: str) -> dict[str, SavedEntry]:
         slots = dict(self.slots)
-        swaps = any(place.stage.eval_weights for place in self.roster.layout.places_on(self.route))
+        swaps = any(place.stage.eval_weights for place in self.layout.places_on(self.route))
         if mode == "eval" and swaps and self.param.numel():
             if TRAIN_WEIGHTS not in saved:
                 raise _refusal(
@@ -234,23 +283,25 @@ class _EntryReader:
         for key, entry in saved.items():
             if isinstance(entry, Tensor) and entry.dtype != slots[key].dtype:
                 raise _refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {slots[key].dtype} here")
-        return {key: self._copied(key, entry, slots[key]) for key, entry in saved.items()}
+        return {key: self._checked(key, entry, slots[key]) for key, entry in saved.items()}
 
-    def adamw(self, saved: dict[str, Any]) -> Entries:
+    def adamw(self, saved: dict[str, Any]) -> dict[str, SavedEntry]:
         """torch's entries go to the stage that has just those. The other stages start fresh."""
         for stage in dict.fromkeys(slot.stage for slot in self.slots.values()):
             keys = {slot.name: key for key, slot in self.slots.items() if slot.stage == stage}
             if keys.keys() - {"rounding_step"} == saved.keys():
                 tensors = {keys[name]: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
-                return {key: self._copied(key, entry, self.slots[key]) for key, entry in tensors.items()}
+                return {key: self._checked(key, entry, self.slots[key]) for key, entry in tensors.items()}
         raise _refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
 
-    def _copied(self, key: str, entry: Any, slot: Slot) -> Tensor:
+    def _checked(self, key: str, entry: Any, slot: Slot) -> SavedEntry:
         if not isinstance(entry, Tensor) or entry.shape != slot.shape:
             found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
             raise _refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(slot.shape)} here")
-        moved = placed(entry.detach(), slot, self.name, self.param)
-        # Kernels read state in place only if it has its parameter's strides.
-        if moved.shape == self.param.shape and local(moved) is moved:
-            return torch.empty_like(self.param, dtype=slot.dtype).copy_(moved)
-        return moved.clone(memory_format=torch.contiguous_format)
+        _check_values(entry, f"{key} of {self.name!r}", self.param.device)
+        return SavedEntry(entry, slot, self.name, self.param)
+
+
+def _check_values(entry: Tensor, description: str, device: torch.device) -> None:
+    if (entry.is_meta and device.type != "meta") or entry.layout != torch.strided or is_freed(entry):
+        raise _refusal(f"{description} has no dense values in it: it is sparse, freed or on the meta device")

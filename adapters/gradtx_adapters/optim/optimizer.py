@@ -13,16 +13,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtx.core import Transform, chain
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
-from gradtx.tensors.sharding import is_dtensor
+from gradtx.core.transform import home_device
+from gradtx.execution.metrics import Metrics, metric_names
+from gradtx.execution.stepper import Stepper
+from gradtx.tensors.sharding import whole
 from gradtx.transforms.precision import kahan as kahan_transform
 from gradtx_adapters.optim import checkpoints, groups, swapping
+from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.loss_scaling import unscale
-from gradtx_adapters.optim.partial_models import check_zero_redundancy
 from gradtx_adapters.optim.ranks import Ranks
-from gradtx_adapters.optim.roster import Roster
 from gradtx_adapters.optim.splitting import split
-from gradtx_adapters.optim.stepper import Metrics, Stepper
+from gradtx_adapters.optim.tracking import Holdings, ParamTracker
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -76,21 +78,21 @@ class Optimizer(torch.optim.Optimizer):
             self._layout.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
 
     def _assemble(self) -> None:
-        places, whole = self.tx._layout.places, self.tx
+        places, tx = self.tx._layout.places, self.tx
         if self._kahan is not False and not any(place.stage.name == "kahan" and not place.path for place in places):
             state_dtype = next((place.stage.state_dtype for place in places if place.stage.state_dtype), None)
-            whole = chain(self.tx, kahan_transform(state_dtype=state_dtype))
-        self._layout, self._scaled_layout = whole._layout, chain(unscale(), whole)._layout
-        self._roster = Roster(self._layout)
+            tx = chain(self.tx, kahan_transform(state_dtype=state_dtype))
+        self._layout, self._scaled_layout = tx._layout, chain(unscale(), tx)._layout
+        self._tracker = ParamTracker(self._layout, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
-        self._stepper = Stepper(self._roster, self._compile, self._ranks.shard_group)
+        self._stepper = Stepper(self._compile, self._ranks.shard_group)
         self._step_supports_amp_scaling = bool(self._layout.inputs)
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """Each parameter's state. It is made when first looked at, so the model can be moved or sharded until then."""
-        if self._roster.is_stale:
-            self._look_over()
+        if self._tracker.may_lack_state:
+            self._tracker.make_missing_state(self._holdings)
         return self._stored_state
 
     @state.setter
@@ -105,10 +107,12 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def metrics(self) -> Metrics:
         """The last step's metrics, by name."""
-        if self._stepper.metrics is None:
-            self._look_over()
-            return self._stepper.initial_metrics()
-        return self._stepper.metrics
+        if self._stepper.metrics is not None:
+            return self._stepper.metrics
+        trained = self._tracker.trained(self._holdings)
+        names = metric_names(self._layout, ((each.name, each.route) for each in trained))
+        device = home_device(groups.parameters(self.param_groups))
+        return Metrics(dict.fromkeys(names, 0), torch.zeros(1, dtype=torch.float32, device=device))
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -131,7 +135,7 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             del self.param_groups[count:]
             raise
-        self._roster.invalidate()
+        self._tracker.may_lack_state = True
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
@@ -143,7 +147,6 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             pairs = zip(group["params"], positions, strict=False)
             group["param_names"] = [self._known_names.get(param, position) for param, position in pairs]
-        self._roster.invalidate()
 
     def observe(self, **inputs: Scalar) -> None:
         """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
@@ -158,7 +161,7 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
-        """Take a step. If it raises, nothing has changed.
+        """Take a step. If it raises an error, nothing has changed. Ctrl-C leaves the whole step or none of it.
 
         Args:
             closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.
@@ -196,61 +199,80 @@ class Optimizer(torch.optim.Optimizer):
             layout = self._scaled_layout
             given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
         numbers = groups.read_numbers(layout, self.param_groups, call)
-        self._look_over()
-        grads = self._roster.gradients.read()
-        inputs = self._ranks.average(
-            layout, self._roster, {name: _scalar(given[name]) for name in layout.inputs if name in given}
-        )
-        with _without_autocast(self._roster.device):
-            self._stepper.step(layout, grads, numbers, inputs)
-        self._observed.clear()
+        stepper = self._stepper
+        stepper.require_whole()
+        parameters, tensors = self._tracker.read(self._holdings)
+        stepper.collectives.start_step(parameters, tensors.grads)
+        scalars = {name: _scalar(given[name]) for name in layout.inputs if name in given}
+        inputs = self._ranks.average(layout, parameters, stepper.collectives, scalars)
+        with _without_autocast(parameters.device):
+            stepper.step(layout, parameters, tensors, numbers, inputs, on_write=self._observed.clear)
 
     @torch.no_grad()
     def explain(self) -> str:
         """Describe a step: its passes, the bytes that they move, and what runs through torch and why."""
-        self._look_over()
-        return self._stepper.explain()
+        parameters, _ = self._tracker.read(self._holdings)
+        required = tuple(name for name, is_required in self._layout.inputs.items() if is_required)
+        text = self._stepper.choose(parameters, *self._stepper.last or (self._layout, required)).program.explain()
+        why_slow = self._tracker.inspector.why_slow
+        return f"{text}\nThe tensors are checked in Python, because {why_slow}" if why_slow else text
 
     @torch.no_grad()
     def eval(self) -> None:
         """Swap the chain's evaluation weights into the model. It does nothing for a chain that has none."""
         if self._record["mode"] == "train" and any(place.stage.eval_weights for place in self._layout.places):
-            self._look_over()
-            swapping.swap_in(self._roster, self.param_groups, self.state)
-            self._record["mode"] = "eval"
+            self._swap(swapping.prepare_swap_in, "eval")
 
     @torch.no_grad()
     def train(self) -> None:
         """Swap the training weights back, bit for bit."""
         if self._record["mode"] == "eval":
-            self._look_over()
-            swapping.swap_out(self._roster, self.param_groups, self.state)
-            self._record["mode"] = "train"
+            self._swap(swapping.prepare_swap_out, "train")
+
+    def _swap(self, prepare: Callable[[ParamTracker, Holdings], Callable[[], None]], mode: str) -> None:
+        self._stepper.require_whole()
+        swap = prepare(self._tracker, self._holdings)
+        with self._stepper.changing(f"{mode}()"):
+            swap()
+            self._record["mode"] = mode
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
-        self._look_over()
+        if is_being_prepared():
+            return {"state": {}, "param_groups": []}
+        self._stepper.require_whole()
+        self._tracker.make_state_fit(self._holdings, to_device=False)
         self._record["with_state"] = sum(map(bool, self._stored_state.values()))
         return checkpoints.detached(super().state_dict())
 
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed."""
+        if is_being_prepared():
+            return
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
-        loaded = checkpoints.read(state_dict, self._roster, self.param_groups, self._record["mode"])
-        for group, values in zip(self.param_groups, loaded.groups, strict=True):
-            group.update(values)
-        self._stored_state.clear()
-        self._stored_state.update(loaded.state)
-        self._record.update(shared=loaded.shared, mode=loaded.mode)
-        self._observed.clear()
-        self._look_over()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        with torch.inference_mode(False), torch.no_grad():
+            self._load(state_dict)
+            for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+                post_hook(self)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        loaded = checkpoints.read(
+            state_dict, self._layout, self._tracker.maker, self.param_groups, self._record["mode"]
+        )
+        copies = loaded.copy_new_state(self._stored_state)
+        with self._stepper.changing("loading a checkpoint"):
+            loaded.replace_state(self._stored_state, copies)
+            for group, values in zip(self.param_groups, loaded.groups, strict=True):
+                group.update(values)
+            self._record.update(shared=loaded.shared, mode=loaded.mode)
+            self._observed.clear()
+            self._stepper.collectives.last_step_disagreed()  # That step no longer counts.
+            self._tracker.note_parameters(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._stepper.require_whole()
         return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -280,8 +302,9 @@ class Optimizer(torch.optim.Optimizer):
     def _observed_means(self) -> dict[str, Scalar]:
         return {name: total / count for name, (total, count) in self._observed.items()}
 
-    def _look_over(self) -> None:
-        self._roster.update(self.param_groups, self._stored_state, self._record["shared"])
+    @property
+    def _holdings(self) -> Holdings:
+        return Holdings(self.param_groups, self._stored_state, self._record["shared"])
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -292,5 +315,4 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 def _scalar(value: Any) -> Scalar:
     if not isinstance(value, Tensor):
         return float(value)
-    whole: Tensor = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
-    return whole.detach()
+    return whole(value).detach()

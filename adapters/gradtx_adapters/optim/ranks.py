@@ -9,9 +9,9 @@ import torch.distributed as dist
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.layout import Layout
 from gradtx.core.numerics import wide_scalar
-from gradtx.tensors.sharding import is_dtensor
-from gradtx_adapters.optim.partial_models import NEEDS_SHARD_GROUP, has_totals
-from gradtx_adapters.optim.roster import Roster
+from gradtx.execution.stepper import NEEDS_SHARD_GROUP
+from gradtx.tensors.collectives import Collectives
+from gradtx.tensors.parameters import ParameterSet
 
 
 class Ranks:
@@ -22,7 +22,7 @@ class Ranks:
             if group is not None and not isinstance(group, dist.ProcessGroup):
                 raise TypeError(f"{name} must be a process group that this rank belongs to, but is {group!r}.")
         self.replica_group, self.shard_group = replica_group, shard_group
-        self._checked_signature: object = None
+        self._checked: ParameterSet | None = None
         self._meshes: list[dist.ProcessGroup] = []
         self._spans_world = self._compares_models = False
 
@@ -34,24 +34,30 @@ class Ranks:
             raise TypeError("An optimizer that was given a process group cannot be pickled. Save its state_dict().")
         return Ranks, (self.replica_group, None)
 
-    def average(self, layout: Layout, roster: Roster, given: dict[str, Scalar]) -> dict[str, Scalar]:
+    def average(
+        self, layout: Layout, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]
+    ) -> dict[str, Scalar]:
         """Each input's mean over the ranks that have it, so that all of them decide alike on a skip."""
         if self.shard_group is None:
             layout.require_inputs(given)
-        groups = self._groups(roster) if given or (self.shard_group and layout.inputs) else []
+        groups = self._groups(parameters) if given or (self.shard_group and layout.inputs) else []
         if not groups:
             layout.require_inputs(given)
             return given
         # The sum of these digests and of their squares shows whether all ranks have the same.
-        shapes = [member.shape for member in roster.active] if self._compares_models else []
+        shapes = [member.param.shape for member in parameters.tracked] if self._compares_models else []
         model = float(zlib.crc32(repr(shapes).encode()) % 4096)
         numbers = [*(given.get(name, 0.0) for name in layout.inputs), *(float(name in given) for name in layout.inputs)]
-        packed = torch.stack([wide_scalar(number, roster.device) for number in (*numbers, model, model * model, 1.0)])
+        packed = torch.stack(
+            [wide_scalar(number, parameters.device) for number in (*numbers, model, model * model, 1.0)]
+        )
         for group in groups:
-            dist.all_reduce(packed, group=group)
-        if self._compares_models and self.shard_group is None and has_totals(layout):
+            packed = collectives.all_reduce(group, packed)
+        if self._compares_models and self.shard_group is None:
             total, squares, count = packed[-3:].tolist()
-            if total * total != squares * count:
+            if total * total == squares * count:
+                collectives.hold_replicas(groups)
+            elif layout.has_totals:
                 raise ValueError(f"The ranks hold different parameters, {NEEDS_SHARD_GROUP}, or replica_group=False.")
         self._compares_models = False
         sums, counts = packed[:-3].view(2, -1)
@@ -63,14 +69,14 @@ class Ranks:
         layout.require_inputs(means)
         return means
 
-    def _groups(self, roster: Roster) -> list[dist.ProcessGroup]:
+    def _groups(self, parameters: ParameterSet) -> list[dist.ProcessGroup]:
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return []
-        if roster.signature is not self._checked_signature:
+        if parameters is not self._checked:
             # Only the first step may wait for the device to compare the ranks' models.
-            self._compares_models = self._checked_signature is None
-            self._checked_signature = roster.signature
-            meshes = list(dict.fromkeys(m.param.device_mesh for m in roster.members if is_dtensor(m.param)))  # type: ignore[attr-defined]
+            self._compares_models = self._checked is None
+            self._checked = parameters
+            meshes = list(dict.fromkeys(member.shards.mesh for member in parameters.members if member.shards))
             self._meshes = list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
             self._spans_world = any(mesh.size() == dist.get_world_size() for mesh in meshes)
             self._compares_models &= not meshes

@@ -2,61 +2,72 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.runtime.operands import plain
-from gradtx.compiler.tracing.families import Member
 from gradtx.core.layout import Place
 from gradtx.core.transform import eval_weights
+from gradtx.tensors.memory import plain, require_memory
 from gradtx.tensors.sharding import is_dtensor, local
-from gradtx_adapters.optim.groups import Group
-from gradtx_adapters.optim.roster import Roster
+from gradtx_adapters.optim.entries import EntryMaker
+from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
 
 # Arithmetic could not give the training weights back bit for bit, so a copy waits under this key of the state.
 TRAIN_WEIGHTS = "train_weights"
 
 
-def swap_in(roster: Roster, groups: list[Group], state: dict[Tensor, Any]) -> None:
+def prepare_swap_in(tracker: ParamTracker, holdings: Holdings) -> Callable[[], None]:
+    """Change nothing yet, and return a function that does."""
     swaps = [
-        (member.param, member.param.detach().clone(), _eval_weights(place, member, member.param, groups))
-        for place, member in _swapped(roster)
+        (each.param, each.param.detach().clone(), _eval_weights(place, each, each.param, tracker.maker, holdings))
+        for place, each in _swapped(tracker, holdings)
     ]
-    for param, training, weights in swaps:
-        state[param][TRAIN_WEIGHTS] = training
-        plain(param).copy_(weights)
-    _drop_gathered_weights(roster)
+
+    def swap() -> None:
+        for param, training, weights in swaps:
+            holdings.state[param][TRAIN_WEIGHTS] = training
+            plain(param).copy_(weights)
+        _drop_gathered_weights(holdings)
+
+    return swap
 
 
-def swap_out(roster: Roster, groups: list[Group], state: dict[Tensor, Any]) -> None:
-    _warn_of_lost_changes(roster, groups, state)
-    for param, entries in state.items():
-        if TRAIN_WEIGHTS in entries:
-            param.copy_(entries.pop(TRAIN_WEIGHTS))
-    _drop_gathered_weights(roster)
+def prepare_swap_out(tracker: ParamTracker, holdings: Holdings) -> Callable[[], None]:
+    _warn_of_lost_changes(tracker, holdings)
+
+    def swap() -> None:
+        for param, entries in holdings.state.items():
+            if TRAIN_WEIGHTS in entries:
+                param.copy_(entries.pop(TRAIN_WEIGHTS))
+        _drop_gathered_weights(holdings)
+
+    return swap
 
 
-def _swapped(roster: Roster) -> Iterator[tuple[Place, Member]]:
-    for place in roster.layout.places:
-        if place.stage.eval_weights:
-            yield from ((place, member) for member in roster.members if place.is_on(member.route))
+def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[Place, Trained]]:
+    trained = [each for each in tracker.make_state_fit(holdings, to_device=True) if each.param.numel()]
+    for name, _, _, param in trained:
+        require_memory(param, f"The parameter {name!r}")
+        require_memory(holdings.state[param].get(TRAIN_WEIGHTS, param), f"The state {TRAIN_WEIGHTS!r} of {name!r}")
+    places = [place for place in tracker.layout.places if place.stage.eval_weights]
+    return [(place, each) for place in places for each in trained if place.is_on(each.route)]
 
 
-def _eval_weights(place: Place, member: Member, training: Tensor, groups: list[Group]) -> Tensor:
-    entries = {name: local(entry) for name, entry in member.state.get(place.name, {}).items()}
-    return eval_weights(place, entries, plain(training), groups[member.group])
+def _eval_weights(place: Place, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
+    slots, state = maker.slots(own.name, own.route, own.param), holdings.state[own.param]
+    entries = {slot.name: local(state[key]) for key, slot in slots.items() if slot.stage == place.name}
+    return eval_weights(place, entries, plain(training), holdings.groups[own.group])
 
 
-def _warn_of_lost_changes(roster: Roster, groups: list[Group], state: dict[Tensor, Any]) -> None:
+def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
     """Values are compared, not versions, because a resume loads the very same evaluation weights."""
-    for place, member in _swapped(roster):
-        training, current = state[member.param].get(TRAIN_WEIGHTS), plain(member.param)
+    for place, member in _swapped(tracker, holdings):
+        training, current = holdings.state[member.param].get(TRAIN_WEIGHTS), plain(member.param)
         if training is None or not current.numel():
             continue
-        expected = _eval_weights(place, member, training.to(member.param), groups)
+        expected = _eval_weights(place, member, training.to(member.param), tracker.maker, holdings)
         # They may have been made on another device, or in another dtype.
         rounding = 4 * max(torch.finfo(each.dtype).eps for each in (current, training))
         if (current - expected).abs().max() > rounding * expected.abs().max():
@@ -68,10 +79,10 @@ def _warn_of_lost_changes(roster: Roster, groups: list[Group], state: dict[Tenso
             return
 
 
-def _drop_gathered_weights(roster: Roster) -> None:
+def _drop_gathered_weights(holdings: Holdings) -> None:
     """After a forward pass with no backward, FSDP2 keeps the root's gathered weights, and would use them again."""
     registry = sys.modules.get("torch.distributed._composable_state")
-    if registry and any(is_dtensor(member.param) for member in roster.active):
+    if registry and any(map(is_dtensor, holdings.state)):
         from torch.distributed.fsdp import FSDPModule
 
         # A parameter does not know its module. Resharding another model's costs that model one gather.

@@ -56,8 +56,9 @@ def _prepare(workspace: Workspace, numbers: int) -> None:
             workspace.bind(node, [torch.zeros(size, dtype=node.dtype, device=workspace.device) for size in sizes])
         elif node.op == "column":
             workspace.scalars[node] = torch.zeros(len(sizes), dtype=node.dtype, device=workspace.device)
+    workspace.set_has_gradient(SHARED, [True])
     for family in range(1, len(workspace.extents)):
-        workspace.set_present(family, [True] * (len(_SIZES) - 1) + [False])
+        workspace.set_has_gradient(family, [True] * (len(_SIZES) - 1) + [False])
     workspace.set_numbers([0.1 + 0.8 * (position + 1) / numbers for position in range(numbers)])
     workspace.send()
 
@@ -83,7 +84,8 @@ def _results(kernel: Kernel, workspace: Workspace) -> list[tuple[Node, int]]:
     results = []
     for body in bodies(kernel):
         for node, _ in (*body.stores, *body.reductions):
-            for member, is_present in enumerate(workspace.present[node.family]):
+            for member in range(len(workspace.extents[node.family])):
+                is_present = workspace.has_gradient(node.family, member)
                 if not isinstance(kernel, TileKernel) or is_present == (body is kernel.body):
                     results.append((node, member))
     return results

@@ -19,6 +19,7 @@ from gradtx.compiler.runtime.workspace import Workspace
 
 class TorchBackend(Backend):
     name = "torch"
+    works_on_addresses = False
 
     def launches(self, workspace: Workspace) -> dict[Kernel | Pass, Launch]:
         return {
@@ -46,7 +47,7 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
 def _run_tiles(kernel: TileKernel, workspace: Workspace) -> None:
     axes = kernel.view.axes
     for member, extent in enumerate(workspace.extents[kernel.family]):
-        body = kernel.body if workspace.present[kernel.family][member] else kernel.absent
+        body = kernel.body if workspace.has_gradient(kernel.family, member) else kernel.absent
         shape = [extent[axis] for axis in axes]
         loaded = {
             node: workspace.read(node, member).view([extent[axis] if axis in node.axes else 1 for axis in axes])

@@ -52,6 +52,11 @@ INLINE int to_f16(float x) {
     half = size >= 143 << 23 ? 0x7C00 : half;
     return (size > 0x7F800000 ? 0x7E00 : half) | (u >> 16 & 0x8000);
 }
+#ifdef _OPENMP
+extern "C" int has_threads() { return 1; }
+#else
+extern "C" int has_threads() { return 0; }
+#endif
 extern "C" void fold(const i64* jobs, i64 count, i64) {
     for (const i64* job = jobs; job < jobs + 7 * count; job += 7) {
         const double* partials = (const double*)job[0];

@@ -7,8 +7,9 @@ kernel serves any model, and no text of the user's reaches a compiler.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradtx.compiler.ir.graph import SHARED, Axes, Node
+from gradtx.compiler.ir.graph import SHARED, Node
 from gradtx.compiler.planning.planner import Kernel, TileKernel, View
+from gradtx.tensors.axes import Axes
 
 
 class Table(NamedTuple):

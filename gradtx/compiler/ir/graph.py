@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-Axes: TypeAlias = tuple[int, ...]
+from gradtx.tensors.axes import Axes
+
 Operand: TypeAlias = "Node | float"
 
 SHARED = 0

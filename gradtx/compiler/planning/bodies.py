@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gradtx.compiler.ir.graph import STORED, Axes, Node
+from gradtx.compiler.ir.graph import STORED, Node
+from gradtx.tensors.axes import Axes
 
 Store: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
 Computed: TypeAlias = list[tuple[Node, tuple[Node, ...]]]  # Nodes with their arguments, which come first.

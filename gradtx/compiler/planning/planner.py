@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from gradtx.compiler.ir.graph import STORED, Axes, Node, reachable
+from gradtx.compiler.ir.graph import STORED, Node, reachable
 from gradtx.compiler.planning.bodies import Body, Store, body_of
 from gradtx.compiler.tracing.tracer import GRAD, Trace
+from gradtx.tensors.axes import Axes
 
 
 class View(NamedTuple):

@@ -21,6 +21,8 @@ class BackendError(RuntimeError):
 
 class Backend(ABC):
     name: str
+    works_on_addresses = True
+    shortcoming: str | None = None  # What slows it down on this machine.
 
     @abstractmethod
     def launches(self, workspace: Workspace) -> dict[Kernel | Pass, Launch]:

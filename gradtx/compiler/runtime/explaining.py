@@ -1,13 +1,13 @@
 """Describes a planned step in words."""
 
 from gradtx.compiler.ir.graph import SHARED, Node
-from gradtx.compiler.planning.planner import TileKernel
-from gradtx.compiler.runtime.operands import Column, GradientColumn
-from gradtx.compiler.runtime.runner import Runner
+from gradtx.compiler.planning.planner import Plan, TileKernel
+from gradtx.compiler.runtime.backend import Backend
+from gradtx.compiler.runtime.workspace import Workspace
 
 
-def explain(runner: Runner) -> str:
-    plan, workspace = runner.plan, runner.workspace
+def explain(workspace: Workspace, backend: Backend, launches: int, collectives: int, copied: list[str]) -> str:
+    plan = workspace.plan
     families = plan.trace.families
     elements = sum(
         sum(workspace.sizes(index, tuple(range(len(families[index].sizes))))) for index in range(1, len(families))
@@ -37,26 +37,20 @@ def explain(runner: Runner) -> str:
         number += bool(described)
         lines += [f"  Pass {number}: {description}" for description in described]
     head = (
-        f"{'Planned' if runner.backend.name == 'torch' else 'Compiled'} with {runner.backend.name} on {runner.device}: "
-        f"{len(runner.members)} tensors, {elements:,} elements, {runner.launch_count} kernels a step"
+        f"{'Planned' if backend.name == 'torch' else 'Compiled'} with {backend.name} on {workspace.device}: "
+        f"{len(plan.trace.members)} tensors, {elements:,} elements, {launches} kernels a step"
     )
     total = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
-    collectives = runner.collectives + len(plan.trace.exchanges)
-    return "\n".join(
-        [head, *lines, total, *([f"Collectives: {collectives}"] if collectives else []), *_fallbacks(runner)]
-    )
+    notes = [f"Collectives: {collectives}"] * bool(collectives)
+    notes += [f"Slower than it could be, because {backend.shortcoming}"] * bool(backend.shortcoming)
+    return "\n".join([head, *lines, total, *notes, *_fallbacks(plan, copied)])
 
 
-def _fallbacks(runner: Runner) -> list[str]:
-    calls = {call.attr.stage: call.attr.reason for call in runner.plan.calls if call.attr.stage}
+def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
+    calls = {call.attr.stage: call.attr.reason for call in plan.calls if call.attr.stage}
     lines = [f"Fallback: {stage} runs through torch, because it {reason}" for stage, reason in calls.items()]
-    copied: set[str] = set()
-    columns: list[Column | GradientColumn] = [*runner.columns, *runner.grad_columns]
-    for column in columns:
-        positions = runner.plan.trace.families[column.node.family].members
-        copied.update(runner.members[positions[member]].name for member in column.copied)
     if copied:
-        lines.append(f"Fallback: torch copies tensors of {', '.join(sorted(copied))}, because their strides do not fit")
+        lines.append(f"Fallback: torch copies tensors of {', '.join(copied)}, because their strides do not fit")
     return lines or ["Every stage is fused"]
 
 

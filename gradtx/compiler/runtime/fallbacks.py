@@ -1,30 +1,30 @@
 """Runs the stages that are not fused through torch, between the kernels, on whole tensors."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import SHARED, STORED, Node
 from gradtx.compiler.planning.planner import Pass, bodies
-from gradtx.compiler.runtime.operands import materialized
+from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.workspace import Workspace
-from gradtx.compiler.tracing.recorder import Labels, axes_of, full_labels, shape_of
 from gradtx.compiler.tracing.tracer import GRAD
-from gradtx.tensors.sharding import Shards, local
+from gradtx.tensors.axes import Labels, axes_of, full_labels, shape_of
+from gradtx.tensors.collectives import Collectives
+from gradtx.tensors.gathering import Piece, gather
+from gradtx.tensors.memory import is_addressed, is_freed, materialized
+from gradtx.tensors.parameters import Member
+
+_GATHERED_ELEMENTS = 1 << 24  # Sharded members are gathered together, up to this size.
 
 
 class Fallbacks:
-    def __init__(
-        self,
-        workspace: Workspace,
-        shapes: list[list[tuple[int, ...]]],
-        shards: list[list[Shards | None]],
-        owner: Callable[[Node, int], Tensor],
-    ) -> None:
-        """`shapes` are the members' own on this rank, and `owner` finds a member's parameter or state entry."""
-        self.workspace, self.plan = workspace, workspace.plan
-        self.shapes, self.shards, self.owner = shapes, shards, owner
+    def __init__(self, workspace: Workspace, operands: Operands, collectives: Collectives) -> None:
+        self.workspace, self.plan, self._operands, self._collectives = workspace, workspace.plan, operands, collectives
+        self.written: Sequence[Tensor] = ()  # During a step.
+        self._batches = {call: self._batches_of(call.family) for call in self.plan.calls}
         self._results = {
             call: [node for node in workspace.nodes if node.op == "result" and node.args[0] is call]
             for call in self.plan.calls
@@ -44,80 +44,127 @@ class Fallbacks:
             self._bind(node, [self._nothing.new_empty(size, dtype=node.dtype) for size in needed])
 
     def call(self, call: Node) -> None:
-        members = range(len(self.shapes[call.family]))
-        results = {node: [self._nothing] * len(members) for node in self._results[call]}
-        for member in (member for member in members if self._runs(call, member)):
-            inputs = [
-                self._input(arg, labels, call.family, member)
-                for arg, labels in zip(call.args, call.attr.inputs, strict=True)
-            ]
-            outputs = call.attr.function(inputs, self.workspace.device)
-            # A result may be a view of a parameter or of state, which the kernels are about to change.
-            changing = {
-                each.untyped_storage()
-                for each, arg in zip(inputs, call.args, strict=True)
-                if arg.op == "external" and arg.attr != GRAD
-            }
-            outputs = [each.clone() if materialized(each).untyped_storage() in changing else each for each in outputs]
-            self._outputs[call, member] = [
-                each if labels is None else None for each, labels in zip(outputs, call.attr.outputs, strict=True)
-            ]
-            for node, tensors in results.items():
-                output, shards = outputs[node.attr], self.shards[call.family][member]
-                if not node.axes:
-                    self.workspace.scalars[node][member].copy_(output.reshape(()))
-                    continue
-                if shards:
-                    output = local(
-                        shards.distribute(output, self._labels(call.attr.outputs[node.attr], call.family, member))
-                    )
-                tensors[member] = materialized(output).contiguous()
+        results = {node: [self._nothing] * len(self.workspace.extents[call.family]) for node in self._results[call]}
+        for batch in self._batches[call]:
+            gathered = self._gather(call, batch)
+            for member in (member for member in batch if self._runs(call, member)):
+                outputs = self._call_on(call, member, gathered)
+                for node, tensors in results.items():
+                    if node.axes:
+                        tensors[member] = self._own_part(call, member, outputs[node.attr], call.attr.outputs[node.attr])
+                    else:
+                        self.workspace.scalars[node][member].copy_(outputs[node.attr].reshape(()))
         for node, tensors in results.items():
             if node.axes:
                 self._bind(node, tensors)
+
+    def _call_on(self, call: Node, member: int, gathered: dict[tuple[Node, int], Tensor | None]) -> list[Tensor]:
+        inputs = [
+            self._input(arg, labels, call.family, member, gathered.get((arg, member)))
+            for arg, labels in zip(call.args, call.attr.inputs, strict=True)
+        ]
+        outputs: list[Tensor] = call.attr.function(inputs, self.workspace.device)
+        for each in map(materialized, outputs):
+            if not is_addressed(each) or is_freed(each):
+                raise ValueError(f"{call.attr.stage} returned a tensor that has no dense memory of its own.")
+        # A result may be a view of a parameter or of state, which the kernels are about to change.
+        changing = {
+            each.untyped_storage()
+            for each, arg in zip(inputs, call.args, strict=True)
+            if arg.op == "external" and arg.attr != GRAD
+        }
+        outputs = [each.clone() if each.untyped_storage() in changing else each for each in map(materialized, outputs)]
+        self._outputs[call, member] = [
+            each if labels is None else None for each, labels in zip(outputs, call.attr.outputs, strict=True)
+        ]
+        return outputs
+
+    def _batches_of(self, family: int) -> list[list[int]]:
+        """The members in the order in which they run. Those of one batch are gathered together."""
+        batches: list[list[int]] = []
+        last_kind, elements = None, 0
+        for position in range(len(self.workspace.extents[family])):
+            shards = self._member(family, position).shards if family != SHARED else None
+            kind, size = shards and (shards.mesh, shards.mesh_dims(None)), math.prod(shards.shape) if shards else 0
+            if not batches or kind != last_kind or elements + size > _GATHERED_ELEMENTS:
+                batches.append([])
+                last_kind, elements = kind, 0
+            batches[-1].append(position)
+            elements += size
+        return batches
+
+    def _gather(self, call: Node, batch: list[int]) -> dict[tuple[Node, int], Tensor | None]:
+        """Members with no gradient take part too, or ranks that disagree about that would wait for each other."""
+        pieces = {}
+        for member in batch if call.family != SHARED else ():
+            own = self._member(call.family, member)
+            for arg, labels in zip(call.args, call.attr.inputs, strict=True):
+                axes = axes_of(self._labels(labels or (), call.family, member))
+                if own.shards and own.shards.mesh_dims(axes):
+                    shape = [own.param.local_shape[axis] for axis in axes]
+                    part = self.workspace.read(arg, member).view(shape) if self._runs(call, member) else None
+                    pieces[arg, member] = Piece(own.shards, axes, arg.dtype, part)
+        wholes = gather(self._collectives, list(pieces.values()), self.workspace.device) if pieces else []
+        return dict(zip(pieces, wholes, strict=True))
+
+    def _own_part(self, call: Node, member: int, output: Tensor, labels: Labels) -> Tensor:
+        if call.family != SHARED and (shards := self._member(call.family, member).shards):
+            axes = axes_of(self._labels(labels, call.family, member))
+            # A view would keep the whole alive.
+            part = shards.part(output.reshape([shards.shape[axis] for axis in axes]), axes)
+            output = part.clone(memory_format=torch.contiguous_format)
+        return output.contiguous()
 
     def boxed_writes(self) -> list[tuple[Tensor, Tensor]]:
         """Pairs of a state entry that no kernel can write, and its new value."""
         writes = []
         for target, value in self.plan.boxed_stores:
-            for member in range(len(self.shapes[target.family])):
-                old, new = self.owner(target, member), self._boxed(value, target.family, member)
+            for member in range(len(self.workspace.extents[target.family])):
+                old, new = self._owner(target, member), self._boxed(value, target.family, member)
                 if new is not old:
                     writes.append((old, new.clone()))
         return writes
 
     def release(self) -> None:
         self._outputs.clear()
+        self.written = ()
         while self._bound:
             self.workspace.tensors.pop(self._bound.pop(), None)
 
     def _runs(self, node: Node, member: int) -> bool:
-        return self.workspace.present[node.family][member] or node in self.plan.needed_when_absent
+        return self.workspace.has_gradient(node.family, member) or node in self.plan.needed_when_absent
 
     def _bind(self, node: Node, tensors: list[Tensor]) -> None:
         self._bound.append(node)
         self.workspace.bind(node, tensors)
 
+    def _member(self, family: int, member: int) -> Member:
+        return self.plan.trace.members[self.plan.trace.families[family].members[member]]
+
+    def _owner(self, node: Node, member: int) -> Tensor:
+        return self.written[self._operands.spec(node, member).position]
+
+    def _shape(self, family: int, member: int) -> tuple[int, ...]:
+        return self.plan.trace.families[SHARED].sizes if family == SHARED else self._member(family, member).param.shape
+
     def _labels(self, labels: Labels, family: int, member: int) -> Labels:
         """A flat family was traced at one rank, but its members have their own."""
         is_flat = self.plan.trace.families[family].is_flat
-        return full_labels(len(self.shapes[family][member])) if is_flat and labels else labels
+        return full_labels(len(self._shape(family, member))) if is_flat and labels else labels
 
-    def _input(self, node: Node, labels: Labels | None, family: int, member: int) -> Tensor:
+    def _input(self, node: Node, labels: Labels | None, family: int, member: int, gathered: Tensor | None) -> Tensor:
         if labels is None:
             return self._boxed(node, family, member)
-        labels = self._labels(labels, family, member)
-        tensor = self.workspace.read(node, member).view(shape_of(labels, self.shapes[family][member]))
-        shards = self.shards[family][member]
-        return shards.gather(tensor, labels) if shards and axes_of(labels) else tensor
+        tensor = self.workspace.read(node, member) if gathered is None else gathered
+        return tensor.view(shape_of(self._labels(labels, family, member), self._shape(family, member)))
 
     def _boxed(self, node: Node, family: int, member: int) -> Tensor:
-        if not self.workspace.present[family][member]:
+        if not self.workspace.has_gradient(family, member):
             node = self.plan.without_gradient(node)
         own = 0 if node.family == SHARED else member
         if node.op == "where":
             new, old = (self._boxed(arg, family, member) for arg in node.args[1:])
             return torch.where(self.workspace.read(node.args[0], member), new, old)
-        found = self.owner(node, own) if node.op == "external" else self._outputs[node.args[0], own][node.attr]
+        found = self._owner(node, own) if node.op == "external" else self._outputs[node.args[0], own][node.attr]
         assert found is not None
         return found

@@ -1,128 +1,135 @@
 """Hands the caller's tensors to the kernels: in place where their layout allows, and through a copy otherwise."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import Node
+from gradtx.compiler.ir.graph import SHARED, Node
+from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
-from gradtx.core.tree import as_real
-from gradtx.tensors.sharding import local
-
-Strides = tuple[int, ...]
-
-
-def plain(tensor: Tensor) -> Tensor:
-    """The real numbers of `tensor` that this rank holds."""
-    return as_real(local(tensor))
+from gradtx.compiler.tracing.tracer import GRAD, PARAM
+from gradtx.tensors.axes import full_labels
+from gradtx.tensors.memory import Strides, contiguous_strides, is_dense, plain, same_order, with_strides
+from gradtx.tensors.parameters import Member, ParameterSet, StepTensors, TensorSpec
 
 
-def contiguous_strides(shape: Sequence[int]) -> Strides:
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.insert(0, strides[0] * max(1, size))
-    return tuple(strides[: len(shape)])
+class Operands:
+    """Where the parameters, gradients and state of a plan stand among a step's tensors."""
 
+    def __init__(self, workspace: Workspace, parameters: ParameterSet, needs_tensors: bool) -> None:
+        """Unless something `needs_tensors`, the workspace gets only their addresses."""
+        self.workspace, self.parameters, self._needs_tensors = workspace, parameters, needs_tensors
+        plan = workspace.plan
+        self._members = [[plan.trace.members[each] for each in family.members] for family in plan.trace.families]
+        self._externals = [node for node in workspace.given if isinstance(node, Node)]
+        self._sources = _indices([position for each in workspace.given for position in self._address_positions(each)])
 
-def has_strides(tensor: Tensor, strides: Strides) -> bool:
-    actual = tensor.stride()
-    return actual == strides or all(
-        size <= 1 or a == b for size, a, b in zip(tensor.shape, actual, strides, strict=True)
-    )
+        follows_params = [_ignores_order(plan, family) for family in range(len(self._members))]
+        self._strides: dict[Node, list[Strides]] = {}
+        self._misfits: list[tuple[Node, int]] = []
+        self._gradients: dict[int, tuple[Node, int]] = {}  # By their parameters' positions.
+        for node in self._externals:
+            follows = follows_params[node.family] and workspace.is_tensor_sized(node)
+            specs = self.specs(node)
+            self._strides[node] = [
+                _order_of(member.param) if follows else contiguous_strides(spec.local_shape)
+                for member, spec in zip(self._members[node.family], specs, strict=True)
+            ]
+            for member, (spec, strides) in enumerate(zip(specs, self._strides[node], strict=True)):
+                if not same_order(spec.local_shape, spec.strides, strides):
+                    self._misfits.append((node, member))
+                if node.attr == GRAD:
+                    self._gradients[spec.position] = node, member
+        self._copied = self._misfits
 
+        stores = (
+            write.args for write in plan.trace.writes if write.args[0].op == "external" and not write.args[0].boxed
+        )
+        self._is_always_written = {target: plan.without_gradient(value) is not target for target, value in stores}
+        self.version_pairs = _indices(
+            [
+                (spec.position, parameters.presence_position(None if always or node.family == SHARED else member))
+                for node, always in self._is_always_written.items()
+                for member, spec in zip(self._members[node.family], self.specs(node), strict=True)
+            ]
+        )
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one block of memory, in any order of the axes."""
-    return (
-        tensor.is_contiguous()
-        or tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
-    )
+    def specs(self, node: Node) -> list[TensorSpec]:
+        """For a gradient, those of the parameters."""
+        return [_spec_of(node, member, self.parameters) for member in self._members[node.family]]
 
+    def bind(self, tensors: StepTensors) -> list[tuple[Node, int, Tensor]]:
+        """Point the workspace at this step's tensors. Return the copies, which must live until the step is over."""
+        workspace = self.workspace
+        workspace.fill_given(tensors.addresses, self._sources)
+        for node in self._externals if self._needs_tensors else ():
+            workspace.tensors[node] = [self._find(tensors, node, spec) for spec in self.specs(node)]
+        odd = [self._gradients[position] for position in tensors.odd_strides if position in self._gradients]
+        copies = []
+        for node, member in dict.fromkeys(self._misfits + odd):
+            tensor, strides = self._find(tensors, node, self.spec(node, member)), self._strides[node][member]
+            if (node.attr != GRAD or workspace.has_gradient(node.family, member)) and not same_order(
+                tensor.shape, tensor.stride(), strides
+            ):
+                copies.append((node, member, with_strides(tensor, strides)))
+                workspace.redirect(*copies[-1])
+        self._copied = [(node, member) for node, member, _ in copies]
+        return copies
 
-def with_strides(tensor: Tensor, strides: Strides) -> Tensor:
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-
-class Column:
-    """A parameter or a state entry, for each member of a family."""
-
-    def __init__(self, workspace: Workspace, node: Node, owners: list[Tensor], orders: list[Strides] | None) -> None:
-        """`orders` are the strides that all of a member's operands must share, if not contiguous ones."""
-        self.workspace, self.node, self.owners = workspace, node, owners
-        self.tensors = [plain(owner) for owner in owners]
-        self.strides = orders or [contiguous_strides(tensor.shape) for tensor in self.tensors]
-        self.copied = [i for i, tensor in enumerate(self.tensors) if not has_strides(tensor, self.strides[i])]
-        # A DTensor and its local part count their versions apart.
-        self.versioned = [owners] if all(map(operator.is_, owners, self.tensors)) else [owners, self.tensors]
-        workspace.bind(node, self.tensors)
-
-    def copy_in(self) -> None:
-        tensors = list(self.tensors)
-        for member in self.copied:
-            tensors[member] = with_strides(tensors[member], self.strides[member])
-        self.workspace.bind(self.node, tensors)
-
-    def copy_out(self, is_written: Sequence[bool]) -> None:
-        for member in self.copied:
-            if is_written[member]:
-                self.tensors[member].copy_(self.workspace.tensors[self.node][member])
-
-    def release(self) -> None:
-        self.workspace.tensors[self.node] = self.tensors
-
-
-class Gradients(NamedTuple):
-    tensors: list[Tensor | None]  # For each member: dense, real and local, with its shape.
-    pattern: object  # The same object only while the same members have gradients, with the same strides.
-
-
-class GradientColumn:
-    """The gradient, for each member of a family."""
-
-    def __init__(self, workspace: Workspace, node: Node, positions: list[int], strides: list[Strides]) -> None:
-        self.workspace, self.node, self.positions, self.strides = workspace, node, positions, strides
-        self.copied: list[int] = []
-        self._absent: list[int] = []
-        self._nothing = torch.zeros(1, dtype=node.dtype, device=workspace.device)
-
-    def inspect(self, grads: Gradients) -> None:
-        own = list(map(grads.tensors.__getitem__, self.positions))
-        self._absent = [member for member, grad in enumerate(own) if grad is None]
-        self.copied = [
-            member
-            for member, grad in enumerate(own)
-            if grad is not None and not has_strides(grad, self.strides[member])
-        ]
-
-    def bind(self, grads: Gradients) -> None:
-        """`grads` must have the pattern that was last inspected."""
-        own: list[Any] = list(map(grads.tensors.__getitem__, self.positions))
-        for member in self._absent:
-            own[member] = self._nothing
-        for member in self.copied:
-            own[member] = with_strides(own[member], self.strides[member])
-        self.workspace.bind(self.node, own)
+    def copy_back(self, tensors: StepTensors, copies: list[tuple[Node, int, Tensor]]) -> None:
+        for node, member, copy in copies:
+            always = self._is_always_written.get(node)
+            if always or (always is not None and self.workspace.has_gradient(node.family, member)):
+                self._find(tensors, node, self.spec(node, member)).copy_(copy)
 
     def release(self) -> None:
-        self.workspace.tensors.pop(self.node, None)
+        self.workspace.release(self._externals)
+
+    def copied_names(self) -> list[str]:
+        """The parameters of which a tensor was copied for the last step."""
+        return sorted(
+            {self._members[node.family][member].name for node, member in self._copied if node.family != SHARED}
+        )
+
+    def spec(self, node: Node, member: int) -> TensorSpec:
+        return _spec_of(node, self._members[node.family][member], self.parameters)
+
+    def _find(self, tensors: StepTensors, node: Node, spec: TensorSpec) -> Tensor:
+        tensor = (tensors.grads if node.attr == GRAD else tensors.written)[spec.position]
+        return torch.zeros(1, dtype=node.dtype, device=self.workspace.device) if tensor is None else plain(tensor)
+
+    def _address_positions(self, column: Node | int) -> list[int]:
+        parameters = self.parameters
+        if isinstance(column, int):
+            return [parameters.presence_position(None if column == SHARED else each) for each in self._members[column]]
+        if column.attr == GRAD:
+            return list(map(parameters.gradient_position, self._members[column.family]))
+        return [spec.position for spec in self.specs(column)]
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether a subclass decides what the tensor's values are, so that its address says nothing."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def _spec_of(node: Node, member: Member, parameters: ParameterSet) -> TensorSpec:
+    if node.attr in (PARAM, GRAD):
+        return member.param
+    stage, name = node.attr
+    return (parameters.shared if node.family == SHARED else member.state)[stage][name]
 
 
-def is_lazy(tensor: Tensor) -> bool:
-    """Whether a flag changes what the memory means. Autograd hands out such gradients, and a zero one has no memory."""
-    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+def _indices(values: Sequence[object]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
-def materialized(tensor: Tensor) -> Tensor:
+def _order_of(param: TensorSpec) -> Strides:
+    return param.strides if is_dense(param.local_shape, param.strides) else contiguous_strides(param.local_shape)
+
+
+def _ignores_order(plan: Plan, index: int) -> bool:
+    """Whether a family's elements may lie in memory in any order, if all of a member's tensors share it."""
+    family = plan.trace.families[index]
+    tiles = [kernel for kernel in plan.kernels if isinstance(kernel, TileKernel) and kernel.family == index]
     return (
-        torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        if tensor._is_zerotensor()
-        else tensor.resolve_neg()
+        family.is_flat
+        and all(entry.labels in ((), full_labels(len(family.sizes))) for entry in family.entries)
+        and not any(call.family == index for call in plan.calls)
+        and not any(node.op == "index" for kernel in tiles for node, _ in kernel.body.computed)
     )

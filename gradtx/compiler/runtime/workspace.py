@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.codegen.printing import is_indirect
-from gradtx.compiler.ir.graph import SHARED, STORED, Axes, Node
+from gradtx.compiler.ir.graph import SHARED, STORED, Node
 from gradtx.compiler.planning.planner import Plan, bodies
+from gradtx.tensors.axes import Axes
 
 
 @dataclass
@@ -44,7 +45,9 @@ class Workspace:
         touched += [[arg for store in plan.boxed_stores for arg in store]]
         self.nodes = _unboxed([node for nodes in touched for node in nodes])
 
-        columns = [*range(len(geometry)), *filter(is_indirect, self.nodes)]  # A number stands for a family's flags.
+        # A number stands for a family's flags. What the caller's tensors decide comes first, to be filled in one go.
+        self.given: list[Node | int] = [*range(len(geometry)), *(node for node in self.nodes if node.op == "external")]
+        columns = [*self.given, *(node for node in self.nodes if is_indirect(node) and node.op != "external")]
         lengths = [len(self.extents[each if isinstance(each, int) else each.family]) for each in columns]
         starts = list(itertools.accumulate(lengths, initial=numbers))
         self._spans = {each: slice(start, start + n) for each, start, n in zip(columns, starts, lengths, strict=False)}
@@ -52,15 +55,13 @@ class Workspace:
         self._host_numbers = memoryview(self._host).cast("B").cast("d")
         self._host_table = torch.frombuffer(self._host, dtype=torch.int64)
         self.table = self._host_table if device.type == "cpu" else torch.empty_like(self._host_table, device=device)
+        self._host_given = self._host_table[numbers : starts[len(self.given)]]
         self.numbers = self.table[:numbers].view(torch.float64)
         self._device_numbers: list[tuple[int, Tensor]] = []
         self._spare = self._host_table.pin_memory() if device.type == "cuda" else None
         self._captured: list[Tensor] = []
 
-        self.present: list[list[bool]] = [[] for _ in geometry]
-        for family, extents in enumerate(self.extents):
-            self.set_present(family, [True] * len(extents))
-        self.tensors: dict[Node, Sequence[Any]] = {}
+        self.tensors: dict[Node, list[Tensor]] = {}
         self.scalars: dict[Node, Tensor] = {}
         self._allocate()
 
@@ -81,13 +82,24 @@ class Workspace:
 
     def bind(self, node: Node, tensors: Sequence[Tensor]) -> None:
         """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
-        self.tensors[node] = tensors
+        self.tensors[node] = list(tensors)
         self._write(node, map(Tensor.data_ptr, tensors))
 
-    def set_present(self, family: int, flags: list[bool]) -> None:
-        if flags != self.present[family]:
-            self.present[family] = flags
-            self._write(family, flags)
+    def fill_given(self, addresses: Tensor, sources: Tensor) -> None:
+        """Fill the columns in `given` from these positions of `addresses`."""
+        torch.index_select(addresses, 0, sources, out=self._host_given)
+
+    def redirect(self, node: Node, member: int, tensor: Tensor) -> None:
+        """Put another tensor in one member's place."""
+        self._host[self._spans[node].start + member] = tensor.data_ptr()
+        if node in self.tensors:
+            self.tensors[node][member] = tensor
+
+    def has_gradient(self, family: int, member: int) -> bool:
+        return bool(self._host[self._spans[family].start + member])
+
+    def set_has_gradient(self, family: int, flags: list[bool]) -> None:
+        self._write(family, flags)
 
     def _write(self, column: Node | int, values: Iterable[int]) -> None:
         span = self._spans[column]
@@ -106,7 +118,14 @@ class Workspace:
         if self.device.type == "cuda":
             self.table.copy_(self._pinned_table(), non_blocking=True)
         for position, number in self._device_numbers:
-            self.numbers[position].copy_(number.reshape(()), non_blocking=True)
+            # Kernels on the host would not wait for a copy from a device.
+            self.numbers[position].copy_(number.reshape(()), non_blocking=self.device.type == "cuda")
+
+    def release(self, nodes: Iterable[Node]) -> None:
+        """Let go of a step's tensors."""
+        self._device_numbers = []
+        for node in nodes:
+            self.tensors.pop(node, None)
 
     def _pinned_table(self) -> Tensor:
         """A copy of the table that nothing will overwrite while the device may still read it."""

@@ -1,37 +1,19 @@
 """Sorts parameters into families whose members one trace, and one kernel, can serve."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import DTYPES, Unfusable
-from gradtx.compiler.tracing.recorder import Labels, full_labels, shape_of
-from gradtx.core.engine import State
 from gradtx.core.layout import Layout, Route
 from gradtx.core.stages import Stage
+from gradtx.tensors.axes import Labels, full_labels, shape_of
+from gradtx.tensors.parameters import Member, StateSpec, TensorSpec
 
 # Distinct primes, so that the size of a dimension tells which axes it is made of.
 STAND_IN_SIZES = (101, 103, 107, 109, 113, 127, 131, 137)
-
-
-@dataclass(eq=False)
-class Member:
-    """A parameter that a step updates, with the tensors that it writes in place."""
-
-    name: str
-    route: Route
-    group: int
-    param: Tensor
-    grad_dtype: torch.dtype
-    state: State
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """The unsharded shape, with complex numbers as pairs."""
-        return (*self.param.shape, 2) if self.param.is_complex() else tuple(self.param.shape)
 
 
 class Entry(NamedTuple):
@@ -52,13 +34,13 @@ class Family:
     is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
 
 
-def shared_family(shared: State) -> Family:
+def shared_family(shared: StateSpec) -> Family:
     """The family of the state that belongs to no parameter. Each length of vector is an axis."""
     tensors = [(stage, name, entry) for stage, entries in shared.items() for name, entry in entries.items()]
-    sizes = tuple(dict.fromkeys(len(entry) for _, _, entry in tensors if entry.ndim == 1))
+    sizes = tuple(dict.fromkeys(entry.shape[0] for _, _, entry in tensors if len(entry.shape) == 1))
     entries = []
     for stage, name, entry in tensors:
-        is_plain = entry.ndim < 2 and entry.dtype in DTYPES
+        is_plain = len(entry.shape) < 2 and entry.dtype in DTYPES
         labels = tuple((sizes.index(size),) for size in entry.shape) if is_plain else None
         entries.append(Entry(stage, name, entry.dtype, labels))
     return Family((), torch.float32, torch.float32, sizes, tuple(entries), members=[0])
@@ -68,15 +50,15 @@ def parameter_families(layout: Layout, members: list[Member]) -> list[Family]:
     labeller = Labeller(layout)
     families: dict[object, Family] = {}
     for position, member in enumerate(members):
-        dtype, grad_dtype = member.param.dtype.to_real(), member.grad_dtype.to_real()
-        if len(member.shape) > len(STAND_IN_SIZES):
+        dtype, grad_dtype = member.param.dtype, member.grad_dtype
+        if len(member.param.shape) > len(STAND_IN_SIZES):
             raise Unfusable(f"has {member.name!r}, with over {len(STAND_IN_SIZES)} dimensions")
         entries = tuple(
-            Entry(stage, name, entry.dtype, labeller.labels(stage, name, entry, member.shape, dtype))
+            Entry(stage, name, entry.dtype, labeller.labels(stage, name, entry, member.param.shape, dtype))
             for stage, state in member.state.items()
             for name, entry in state.items()
         )
-        key = (member.route, dtype, grad_dtype, STAND_IN_SIZES[: len(member.shape)], entries)
+        key = (member.route, dtype, grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
         if key not in families:
             families[key] = Family(*key)
         families[key].members.append(position)
@@ -90,10 +72,12 @@ class Labeller:
         self._stages = {place.name: place.stage for place in layout.places}
         self._probed: dict[object, dict[str, Labels]] = {}
 
-    def labels(self, stage: str, name: str, entry: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Labels | None:
+    def labels(
+        self, stage: str, name: str, entry: Tensor | TensorSpec, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Labels | None:
         if entry.dtype not in DTYPES:
             return None
-        if entry.ndim == 0:
+        if not entry.shape:
             return ()
         # An element gate holds every entry that has the parameter's shape, even by chance.
         if entry.shape == shape and name not in self._stages[stage].unmasked:

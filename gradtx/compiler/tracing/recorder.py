@@ -4,20 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradtx.compiler.ir.graph import NARROW, SHARED, Axes, Graph, Node, Unfusable
+from gradtx.compiler.ir.graph import NARROW, SHARED, Graph, Node, Unfusable
 from gradtx.compiler.tracing.formulas import POINTWISE, PREDICATES, REDUCTIONS, Reducer
 from gradtx.core.invocation import MutationError
 from gradtx.core.numerics import element_count, element_index
-
-# For each dimension of a tensor, the family's axes that it runs along: none for a dimension of size 1.
-Labels: TypeAlias = tuple[Axes, ...]
+from gradtx.tensors.axes import Axes, Labels, axes_of, full_labels, shape_of
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None, "fill": None, "zero": 0}
 _PLAIN_WORDS = dict.fromkeys(["permute", "t", "transpose", "mm", "addmm", "bmm", "mv"], "a transpose or a matmul")
@@ -38,18 +36,6 @@ class Value:
     @property
     def axes(self) -> Axes:
         return axes_of(self.labels)
-
-
-def axes_of(labels: Labels) -> Axes:
-    return tuple(axis for label in labels for axis in label)
-
-
-def full_labels(rank: int) -> Labels:
-    return tuple((axis,) for axis in range(rank))
-
-
-def shape_of(labels: Labels, sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(sizes[axis] for axis in label) for label in labels)
 
 
 class Recorder(TorchDispatchMode):
@@ -257,6 +243,9 @@ class _PythonLevel(TorchFunctionMode):
             # A rule must see the real device, in case it branches on it, yet make its tensors on the meta one.
             if name == "device" and func.__name__ == "__get__":
                 return recorder.device
+            # Once traced, it could not be told from the real device.
+            if any(isinstance(each, str | torch.device) and str(each) == "meta" for each in (*args, *kwargs.values())):
+                raise Unfusable("asks for the meta device")
             args = ["meta" if isinstance(each, torch.device) and each == recorder.device else each for each in args]
             if isinstance(kwargs.get("device"), torch.device) and kwargs["device"] == recorder.device:
                 kwargs = kwargs | {"device": "meta"}

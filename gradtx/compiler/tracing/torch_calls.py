@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import Node
-from gradtx.compiler.tracing.recorder import Labels, Recorder, axes_of
+from gradtx.compiler.tracing.recorder import Recorder
 from gradtx.core import totals
 from gradtx.core.invocation import Invocation, Result
+from gradtx.tensors.axes import Labels, axes_of
 
 
 @dataclass(eq=False)

@@ -1,29 +1,30 @@
 """Runs a chain on one stand-in for each family, and gives the graph of the step."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import SHARED, Graph, Node, Unfusable
-from gradtx.compiler.tracing.families import Family, Member, parameter_families, shared_family
-from gradtx.compiler.tracing.recorder import Labels, Recorder, axes_of, full_labels
+from gradtx.compiler.tracing.families import Family, parameter_families, shared_family
+from gradtx.compiler.tracing.recorder import Recorder
 from gradtx.compiler.tracing.rule_recording import record_rule
 from gradtx.compiler.tracing.torch_calls import Boxed, TorchCall, call_result, call_rule, node_of
-from gradtx.core.engine import Host, Leaf, State, Step
+from gradtx.core.engine import Exchange, Host, Leaf, State, Step
 from gradtx.core.invocation import Invocation, MutationError, Result
 from gradtx.core.layout import Layout
-from gradtx.core.transform import add_update, metric_dtype
-
-Exchange: TypeAlias = Callable[[list[str], list[Tensor]], list[Tensor]]
+from gradtx.core.transform import add_update
+from gradtx.tensors.axes import Labels, axes_of, full_labels
+from gradtx.tensors.parameters import Member, ParameterSet
 
 PARAM, GRAD = ("param",), ("grad",)
 
 
 @dataclass
 class Trace:
+    members: list[Member]
     families: list[Family]
     writes: list[Node] = field(default_factory=list)  # "store" nodes of (target, value).
     exchanges: list[Node] = field(default_factory=list)
@@ -31,11 +32,11 @@ class Trace:
 
 
 def trace(
-    layout: Layout, members: list[Member], shared: State, inputs: Sequence[str], exchange: Exchange | None
+    layout: Layout, parameters: ParameterSet, members: list[Member], inputs: Sequence[str], exchange: Exchange | None
 ) -> Trace:
     """Trace once for each rank of tensor, and again if some ranks turn out to need the same kernels."""
-    families = [shared_family(shared), *parameter_families(layout, members)]
-    tracer = _Tracer(layout, families, members, exchange)
+    families = [shared_family(parameters.shared), *parameter_families(layout, members)]
+    tracer = _Tracer(layout, parameters, families, members, exchange)
     traced = tracer.run(inputs)
     merged: dict[Hashable, Family] = {}
     for index, family in enumerate(families[1:], 1):
@@ -46,7 +47,7 @@ def trace(
             first.members = sorted(first.members + family.members)
     if len(merged) == len(families) - 1:
         return traced
-    return _Tracer(layout, [families[SHARED], *merged.values()], members, exchange).run(inputs)
+    return _Tracer(layout, parameters, [families[SHARED], *merged.values()], members, exchange).run(inputs)
 
 
 def _flat_signature(graph: Graph, family: int, rank: int) -> Hashable | None:
@@ -70,11 +71,19 @@ def _flat_signature(graph: Graph, family: int, rank: int) -> Hashable | None:
 
 
 class _Tracer(Host):
-    def __init__(self, layout: Layout, families: list[Family], members: list[Member], exchange: Exchange | None):
+    def __init__(
+        self,
+        layout: Layout,
+        parameters: ParameterSet,
+        families: list[Family],
+        members: list[Member],
+        exchange: Exchange | None,
+    ):
         self.layout, self.families, self.members, self._exchange = layout, families, members, exchange
         self.graph = Graph()
-        self.recorder = Recorder(self.graph, members[0].param.device)
-        self.traced = Trace(families)
+        self.recorder = Recorder(self.graph, parameters.device)
+        self._metric_dtype = parameters.metric_dtype
+        self.traced = Trace(members, families)
         self._family_of: dict[Leaf | None, int] = {None: SHARED}
 
     def run(self, inputs: Sequence[str]) -> Trace:
@@ -99,7 +108,9 @@ class _Tracer(Host):
         recorder = self.recorder
         self._enter(self._family_of[leaf])
         recorder.read_sizes = recorder.saw_whole_tensor = False
-        shapes = [self.members[position].shape for position in self.families[recorder.family].members] if leaf else []
+        shapes = (
+            [self.members[position].param.shape for position in self.families[recorder.family].members] if leaf else []
+        )
         try:
             result = record_rule(recorder, invocation, shapes)
         except MutationError:
@@ -181,7 +192,7 @@ class _Tracer(Host):
         for stage, entries in self._state().items():
             for name, old in entries.items():
                 self._store(self._node(old), self._node(state[stage][name]))
-        dtype = metric_dtype(member.param for member in self.members)
+        dtype = self._metric_dtype
         for name, value in metrics.items():
             self._store(
                 self.graph.node("metric", (), dtype, self.recorder.family, attr=name), self._node(value).to(dtype)

@@ -1,0 +1,42 @@
+"""Recognizes, among the callers, two frameworks that leave no other mark on an optimizer."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch.distributed as dist
+
+from gradtx.core.layout import Layout
+from gradtx.execution.stepper import NEEDS_SHARD_GROUP
+
+
+def check_zero_redundancy(layout: Layout, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
+    if not any(_frames_of("torch.distributed.optim.zero_redundancy_optimizer")):
+        return
+    if shard_group is None and layout.has_totals and dist.get_world_size() > 1:
+        raise ValueError(f"ZeroRedundancyOptimizer gives each rank some of the parameters, {NEEDS_SHARD_GROUP}.")
+    if split_into > 1:
+        raise ValueError(
+            "ZeroRedundancyOptimizer must keep its param groups, but partition splits one. Pass one for each branch."
+        )
+
+
+def is_being_prepared() -> bool:
+    """Whether accelerate is wrapping the optimizer, which it does by moving a `state_dict()` and loading it back.
+
+    That is before FSDP2 shards the model, and state follows its parameters anyway. To any other caller a `state_dict()`
+    must show all the state, since a distributed checkpoint loads only what it finds there.
+    """
+    return any(
+        frame.f_code.co_qualname == "AcceleratedOptimizer.__init__" for frame in _frames_of("accelerate.optimizer")
+    )
+
+
+def _frames_of(module_name: str) -> Iterator[FrameType]:
+    module = sys.modules.get(module_name)
+    frame = inspect.currentframe() if module else None
+    while module and frame:
+        if frame.f_globals is vars(module):
+            yield frame
+        frame = frame.f_back

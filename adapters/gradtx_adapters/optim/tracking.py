@@ -1,0 +1,202 @@
+"""Follows the parameters and their state, which users and frameworks move, cast, swap and unfreeze between steps.
+
+It keeps no tensor, not even weakly: a weak reference would stop `torch.utils.swap_tensors`.
+"""
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy as is_uninitialized
+
+from gradtx.core.engine import State
+from gradtx.core.layout import Layout, Route
+from gradtx.core.transform import home_device
+from gradtx.execution.inspecting import Inspector, why_eager
+from gradtx.tensors.parameters import Member, ParameterSet, StateSpec, StepTensors, TensorSpec
+from gradtx.tensors.sharding import Shards
+from gradtx_adapters.optim import groups as param_groups
+from gradtx_adapters.optim.entries import EntryMaker
+from gradtx_adapters.optim.groups import Group
+
+_GRAD = operator.attrgetter("grad")
+
+
+class Holdings(NamedTuple):
+    """An optimizer's own containers."""
+
+    groups: list[Group]
+    state: dict[Tensor, Any]
+    shared: State
+
+
+class Trained(NamedTuple):
+    """A parameter that has state, or is about to."""
+
+    name: str
+    route: Route
+    group: int
+    param: Tensor
+
+
+class _Snapshot(NamedTuple):
+    outline: list[object]
+    pick: Callable[[list[Any]], Sequence[Any]]  # The written tensors, from all that the containers hold.
+    frozen: list[int]
+    inspector: Inspector
+
+
+class ParamTracker:
+    def __init__(self, layout: Layout, may_compile: bool) -> None:
+        self.layout, self.maker, self._may_compile = layout, EntryMaker(layout), may_compile
+        self.may_lack_state = True
+        self._ids: list[int] = []  # Of the parameters, when they were last seen.
+        self._snapshot: _Snapshot | None = None
+
+    @property
+    def inspector(self) -> Inspector:
+        assert self._snapshot is not None
+        return self._snapshot.inspector
+
+    def note_parameters(self, groups: list[Group]) -> None:
+        """State was put in place for these parameters, and some may have none."""
+        self._ids, self.may_lack_state = list(map(id, param_groups.parameters(groups))), True
+
+    def trained(self, holdings: Holdings) -> list[Trained]:
+        names, found = iter(param_groups.names(holdings.groups)), []
+        for index, group in enumerate(holdings.groups):
+            route = param_groups.route_of(self.layout, group)
+            for param, name in zip(group["params"], names, strict=False):
+                if _is_trained(param) or holdings.state.get(param):
+                    found.append(Trained(name, route, index, param))
+        return found
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def make_missing_state(self, holdings: Holdings) -> list[Trained]:
+        self._follow_replaced(holdings)
+        trained = self.trained(holdings)
+        states = [holdings.state.setdefault(each.param, {}) for each in trained]
+        # The largest come first, so that their temporaries fit into the room that the others will take.
+        for each, state in sorted(zip(trained, states, strict=True), key=lambda pair: -pair[0].param.numel()):
+            self.maker.fill(each.name, each.route, each.param, state)
+        self.maker.fill_shared(holdings.shared, _home(holdings, trained))
+        self.may_lack_state = False
+        return trained
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def make_state_fit(self, holdings: Holdings, *, to_device: bool) -> list[Trained]:
+        """Make state follow its parameter's dtype and shards. State that was offloaded comes back only `to_device`."""
+        trained = self.make_missing_state(holdings)
+        for each in trained:
+            self.maker.fit(each.name, each.route, each.param, holdings.state[each.param], to_device)
+        self.maker.fit_shared(holdings.shared, _home(holdings, trained))
+        return trained
+
+    def read(self, holdings: Holdings) -> tuple[ParameterSet, StepTensors]:
+        """This step's tensors, checked. It looks closely only if something has changed since the last."""
+        tensors = self._read(holdings)
+        if tensors is None:
+            self._take_snapshot(holdings)
+            tensors = self._read(holdings)
+            assert tensors is not None
+        return self.inspector.parameters, tensors
+
+    def _read(self, holdings: Holdings) -> StepTensors | None:
+        if self._snapshot is None:
+            return None
+        outline, pick, frozen, inspector = self._snapshot
+        contents, current_outline = _contents(holdings)
+        if current_outline != outline or any(_is_trained(contents[position]) for position in frozen):
+            return None
+        written = list(pick(contents))
+        return inspector.inspect(written, list(map(_GRAD, written[: len(inspector.parameters.tracked)])))
+
+    def _take_snapshot(self, holdings: Holdings) -> None:
+        earlier = self._snapshot.inspector.parameters.tracked if self._snapshot else ()
+        grad_dtypes = {(member.name, member.param.dtype): member.grad_dtype for member in earlier}
+        trained = self.make_state_fit(holdings, to_device=True)
+        written = [each.param for each in trained]
+
+        def describe(entries: Iterator[tuple[str, str, Tensor]]) -> StateSpec:
+            spec: StateSpec = {}
+            for stage, name, entry in entries:
+                spec.setdefault(stage, {})[name] = TensorSpec.of(len(written), entry)
+                written.append(entry)
+            return spec
+
+        members = []
+        for position, (name, route, group, param) in enumerate(trained):
+            spec, flat, slots = (
+                TensorSpec.of(position, param),
+                holdings.state[param],
+                self.maker.slots(name, route, param),
+            )
+            state = describe((slot.stage, slot.name, flat[key]) for key, slot in slots.items())
+            known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
+            grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
+            is_slice = getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
+            members.append(Member(name, route, group, spec, grad_dtype, state, Shards.of(name, param), is_slice))
+        shared = describe((stage, *item) for stage, entries in holdings.shared.items() for item in entries.items())
+        described = ParameterSet(tuple(members), shared, len(holdings.groups), _home(holdings, trained), None)
+        parameters = dataclasses.replace(described, why_eager=why_eager(described, written))
+
+        contents, outline = _contents(holdings)
+        # One tensor may stand in two places, so its identity would not do.
+        ends = itertools.accumulate(map(len, holdings.state.values()), initial=len(self._ids))
+        starts = dict(zip(map(id, holdings.state), ends, strict=False))
+        params = {each: position for position, each in enumerate(self._ids)}
+        order = [params[id(each.param)] for each in trained]
+        frozen = sorted(set(range(len(self._ids))) - set(order))
+        for name, route, _, param in trained:
+            flat = holdings.state[param]
+            order += [starts[id(param)] + list(flat).index(key) for key in self.maker.slots(name, route, param)]
+        order += range(len(contents) - sum(map(len, holdings.shared.values())), len(contents))
+        pick = operator.itemgetter(*order) if len(order) > 1 else lambda contents: [contents[each] for each in order]
+        self._snapshot = _Snapshot(outline, pick, frozen, Inspector(parameters, written, self._may_compile))
+
+    def _follow_replaced(self, holdings: Holdings) -> None:
+        """A parameter that took another's place in its group inherits its state. Others' state goes."""
+        params, state = param_groups.parameters(holdings.groups), holdings.state
+        ids = list(map(id, params))
+        gone_ids = set(self._ids) - set(ids)
+        gone = {id(param): param for param in state if id(param) in gone_ids}
+        for old_id, new in zip(self._ids, params, strict=True) if len(ids) == len(self._ids) else ():
+            old = gone.get(old_id)
+            if old is not None and not state.get(new) and not is_uninitialized(new) and old.shape == new.shape:
+                state[new] = state[old]
+        for old in gone.values():
+            del state[old]
+        self._ids = ids
+
+
+def _is_trained(param: Tensor) -> bool:
+    return (param.requires_grad or param.grad is not None) and not is_uninitialized(param)
+
+
+def _home(holdings: Holdings, trained: list[Trained]) -> torch.device:
+    with_elements = [each.param for each in trained if each.param.numel()]
+    return home_device(with_elements or param_groups.parameters(holdings.groups))
+
+
+def _dicts(holdings: Holdings) -> list[dict[str, Any]]:
+    return [*holdings.state.values(), *holdings.shared.values()]
+
+
+def _contents(holdings: Holdings) -> tuple[list[Any], list[object]]:
+    """Every parameter and state entry, and an outline that is equal while each position has the same meaning."""
+    groups, state, shared = holdings
+    dicts, flatten = _dicts(holdings), itertools.chain.from_iterable
+    contents = list(flatten(group["params"] for group in groups))
+    outline: list[object] = [
+        [(len(group["params"]), group.get("branch"), list(group.get("param_names", ()))) for group in groups],
+        *(list(map(id, contents)), list(map(id, state)), list(shared)),
+        *(list(map(len, dicts)), list(flatten(dicts))),
+    ]
+    contents += flatten(map(dict.values, dicts))
+    return contents, outline

@@ -1,0 +1,53 @@
+"""Makes Ctrl-C wait until a change is whole."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+# Schedulers announce the end of a job with the others, and their handlers raise or save a checkpoint.
+_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGINT")
+    if hasattr(signal, name)
+]
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Run the Python handlers of signals that arrive in the block after it."""
+    handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
+    arrived: dict[int, FrameType | None] = {}
+    is_deferring = False
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        # A signal that arrives while the handlers are put back can leave this one in place.
+        if is_deferring:
+            arrived[number] = frame
+        else:
+            handlers[number](number, frame)
+
+    try:
+        # Only the main thread runs handlers, so no other can be interrupted.
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, defer)
+        is_deferring = True
+        yield
+    finally:
+        is_deferring = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _deliver(handlers, arrived)
+
+
+def _deliver(handlers: dict[int, Callable[[int, FrameType | None], Any]], arrived: dict[int, FrameType | None]) -> None:
+    if arrived:
+        number, frame = arrived.popitem()
+        try:
+            handlers[number](number, frame)
+        finally:
+            _deliver(handlers, arrived)

@@ -1,0 +1,26 @@
+"""What compiled and eager steps have in common."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor
+
+from gradtx.core.hyperparameters import Scalar
+from gradtx.tensors.parameters import StepTensors
+
+
+class Program(Protocol):
+    """One chain's step, for one parameter set and one list of inputs. It holds no tensor of the user's."""
+
+    def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> AbstractContextManager[Callable[[], Tensor]]:
+        """Do all that can fail on bad input, and change nothing. Give a function that writes and returns the metrics.
+
+        `numbers` are a row of hyperparameters for each group, a row for the rules that run once, and the inputs.
+        """
+
+    def metric_positions(self) -> dict[str, int]:
+        """Where each metric stands in the returned tensor. Its last element is a zero."""
+
+    def explain(self) -> str:
+        """Describe the step in words."""

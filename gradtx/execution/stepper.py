@@ -1,0 +1,145 @@
+"""Chooses between kernels and eager code for a step, keeps the choice while it holds, and takes the step."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradtx import compiler
+from gradtx.core.hyperparameters import Scalar
+from gradtx.core.layout import Layout
+from gradtx.execution.eager import EagerProgram
+from gradtx.execution.interrupts import signals_deferred
+from gradtx.execution.metrics import Metrics, metric_names
+from gradtx.execution.program import Program
+from gradtx.tensors.collectives import Collectives, Disagreement
+from gradtx.tensors.parameters import ParameterSet, StepTensors
+
+NEEDS_SHARD_GROUP = "so a norm or a total over all parameters would cover this rank's part alone. Pass shard_group="
+
+
+class Choice(NamedTuple):
+    program: Program
+    metric_positions: dict[str, int]
+
+
+class Stepper:
+    def __init__(self, compile: bool | None, shard_group: dist.ProcessGroup | None) -> None:
+        self.compile, self.shard_group = compile, shard_group
+        self.collectives = Collectives()
+        self.metrics: Metrics | None = None
+        self.last: tuple[Layout, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
+        self._parameters: ParameterSet | None = None
+        self._choices: dict[tuple[Layout, tuple[str, ...]], Choice] = {}
+        self._captured: set[Program] = set()
+        self._damage: str | None = None
+        self._has_warned = False
+
+    def step(
+        self,
+        layout: Layout,
+        parameters: ParameterSet,
+        tensors: StepTensors,
+        numbers: list[Scalar],
+        inputs: dict[str, Scalar],
+        on_write: Callable[[], None],
+    ) -> None:
+        """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
+        self.last = layout, tuple(inputs)
+        program, positions = self.choose(parameters, *self.last)
+        if is_capturing(parameters.device):
+            # The graph will read this program's tables at every replay, whatever takes its place here.
+            self._captured.add(program)
+        with program.prepare(tensors, [*numbers, *inputs.values()]) as write:
+            self.collectives.check_before_writing()
+            with self.changing("a step"):
+                self.metrics = Metrics(positions, write())
+                self.collectives.end_step()
+                on_write()
+
+    @contextmanager
+    def changing(self, what: str) -> Iterator[None]:
+        """Change parameters or state as a whole. If that fails all the same, `require_whole` says so from then on."""
+        with signals_deferred():
+            self._damage = f"{what} failed midway"
+            yield
+            self._damage = None
+
+    def require_whole(self) -> None:
+        if self.collectives.last_step_disagreed():
+            self._damage = "the ranks disagreed on which gradients were None"
+            raise Disagreement("The last step was taken so, and has damaged the run: load a checkpoint.")
+        if self._damage:
+            raise RuntimeError(
+                f"The parameters and the optimizer's state do not fit together, because {self._damage}. "
+                "Load a checkpoint of both."
+            )
+
+    def choose(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...]) -> Choice:
+        if parameters is not self._parameters:
+            if parameters != self._parameters:
+                self._choices.clear()
+            self._parameters = parameters
+        if (layout, inputs) not in self._choices:
+            names = metric_names(layout, ((member.name, member.route) for member in parameters.tracked))
+            program = self._build(parameters, layout, inputs, names)
+            found = program.metric_positions()
+            # An empty parameter's metrics read the zero at the end.
+            self._choices[layout, inputs] = Choice(program, {name: found.get(name, -1) for name in names})
+        return self._choices[layout, inputs]
+
+    def _build(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...], metrics: list[str]) -> Program:
+        self._check_slices(parameters, layout, inputs)
+        if parameters.tracked and self.shard_group is None:
+            layout.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
+        exchange = partial(self.collectives.exchange, self.shard_group) if self.shard_group else None
+
+        def eagerly(reason: str) -> Program:
+            if parameters.is_sharded:
+                raise ValueError(f"DTensor parameters cannot be stepped here, because {reason}.")
+            return EagerProgram(layout, parameters, metrics, inputs, exchange, reason)
+
+        if not parameters.members:
+            return eagerly("no parameter has anything to train")
+        if self.compile is False and not parameters.is_sharded:
+            return eagerly("compile is False")
+        if parameters.why_eager:
+            return eagerly(self._warn(parameters.why_eager))
+        build = partial(compiler.compile_step, layout, parameters, inputs, self.collectives, exchange)
+        try:
+            try:
+                return build(native=self.compile is not False)
+            except compiler.BackendError as error:
+                if self.compile:
+                    raise RuntimeError(f"compile=True, but {error}.") from error
+                reason = self._warn(str(error))
+            return build(native=False) if parameters.is_sharded else eagerly(reason)
+        except compiler.Unfusable as error:
+            return eagerly(self._warn(f"the model {error}"))
+
+    def _check_slices(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...]) -> None:
+        """FSDP1 shows an optimizer flat slices of tensors, where a sum over one tensor has no meaning."""
+        slices = [member for member in parameters.tracked if member.is_slice]
+        if not slices:
+            return
+        if stages := compiler.whole_tensor_stages(layout, parameters, slices, inputs):
+            raise ValueError(
+                f"FSDP1 shows the optimizer flat slices of the parameters, but {', '.join(stages)} must see whole "
+                "tensors. Use FSDP2 (fully_shard), or for a record pass totals_only=True."
+            )
+        if self.shard_group is None and layout.has_totals and dist.get_world_size() > 1:
+            raise ValueError(f"FSDP1 gives each rank a slice of the parameters, {NEEDS_SHARD_GROUP}.")
+
+    def _warn(self, reason: str) -> str:
+        if not self._has_warned:
+            warnings.warn(f"gradtx runs eagerly, which is slower, because {reason}.", RuntimeWarning, stacklevel=2)
+        self._has_warned = True
+        return reason
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

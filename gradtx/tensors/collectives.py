@@ -1,0 +1,146 @@
+"""A step's collectives. They also find out, at no further cost, whether ranks agree on which gradients are None."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradtx.core.numerics import wide_dtype
+from gradtx.tensors.parameters import Member, ParameterSet
+
+
+class Disagreement(ValueError):
+    def __init__(self, consequence: str) -> None:
+        super().__init__(
+            "The ranks disagree on which gradients are None. Ranks that share a parameter must all have its gradient, "
+            f"or all lack it: give the missing ones zeros. {consequence}"
+        )
+
+
+class Collectives:
+    """The first collective of each group in a step carries two more numbers: a digest, and an alarm.
+
+    The digest is of the shared parameters that have no gradient. If its sum is not this rank's own times the number
+    of ranks, the alarm goes off, and the collectives of other groups pass it on.
+    """
+
+    def __init__(self) -> None:
+        self._replica_groups: list[dist.ProcessGroup] = []
+        self._parameters: ParameterSet | None = None
+        self._shared_members: dict[dist.ProcessGroup, list[Member]] = {}
+        self._has_gradient: list[bool] | None = None
+        self._asked: set[dist.ProcessGroup] = set()
+        self._alarm: Tensor | None = None
+        self._late_alarm: Callable[[], bool] | None = None
+
+    def hold_replicas(self, groups: list[dist.ProcessGroup]) -> None:
+        """Take note that the ranks of these groups hold the same plain tensors."""
+        self._replica_groups, self._shared_members = groups, {}
+
+    def start_step(self, parameters: ParameterSet, grads: Sequence[Tensor | None] | None) -> None:
+        """Without `grads`, collectives carry nothing more."""
+        is_distributed = dist.is_available() and dist.is_initialized()
+        has_gradient = [grad is not None for grad in grads] if grads is not None and is_distributed else None
+        if parameters is not self._parameters:
+            self._parameters, self._shared_members = parameters, {}
+        self._has_gradient, self._asked, self._alarm = has_gradient, set(), None
+
+    def check_before_writing(self) -> None:
+        """An alarm on a device is read a step later, since reading it now would wait."""
+        if self._alarm is not None and self._alarm.is_cpu and self._alarm:
+            raise Disagreement("Nothing was changed.")
+
+    def end_step(self) -> None:
+        alarm, self._alarm, self._has_gradient = self._alarm, None, None
+        if alarm is not None and not (alarm.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._late_alarm = _read_later(alarm)
+
+    def last_step_disagreed(self) -> bool:
+        alarm, self._late_alarm = self._late_alarm, None
+        return alarm is not None and alarm()
+
+    def all_reduce(self, group: dist.ProcessGroup, *vectors: Tensor) -> Tensor:
+        """The sum over ranks of the vectors, end to end."""
+        device, rider = vectors[0].device, self._rider(group, vectors[0].device)
+        packed = torch.cat(vectors if rider is None else (*vectors, rider)).to(_reachable(group, device))
+        dist.all_reduce(packed, group=group)
+        packed = packed.to(device)
+        if rider is None:
+            return packed
+        self._listen(group, rider, packed[-2:])
+        return packed[:-2]
+
+    def sums_and_maxima(self, group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
+        """Both in one collective: each rank's maxima are summed into slots of their own."""
+        slots = maxima.new_zeros(dist.get_world_size(group), len(maxima))
+        slots[dist.get_rank(group)] = maxima
+        packed = self.all_reduce(group, sums, slots.flatten())
+        return packed[: len(sums)], packed[len(sums) :].view_as(slots).amax(0)
+
+    def exchange(self, group: dist.ProcessGroup, operations: list[str], values: list[Tensor]) -> list[Tensor]:
+        """Combine the parts of totals with ranks that hold other parameters."""
+        stacked = torch.stack(values)
+        sums, maxima = self.sums_and_maxima(group, stacked, stacked)
+        return [(sums if operation == "sum" else maxima)[position] for position, operation in enumerate(operations)]
+
+    def all_gather(self, group: dist.ProcessGroup, data: Tensor) -> Tensor:
+        """A row of bytes from each rank. Their number must be a multiple of 8."""
+        rider, length = self._rider(group, data.device), len(data)
+        sent = (data if rider is None else torch.cat([data, rider.view(torch.uint8)])).to(
+            _reachable(group, data.device)
+        )
+        rows = sent.new_empty(dist.get_world_size(group), len(sent))
+        dist.all_gather(list(rows), sent, group=group)
+        rows = rows.to(data.device)
+        if rider is not None:
+            self._listen(group, rider, rows[:, length:].view(torch.float64).sum(0))
+        return rows[:, :length]
+
+    def _rider(self, group: dist.ProcessGroup, device: torch.device) -> Tensor | None:
+        if self._has_gradient is None or group in self._asked or wide_dtype(device) != torch.float64:
+            return None
+        self._asked.add(group)
+        present = bytes(self._has_gradient[member.param.position] for member in self._shared_with(group))
+        # 32 bits add up exactly in float64, over any number of ranks.
+        digest = int.from_bytes(hashlib.blake2b(present, digest_size=4).digest())
+        rider = torch.full((2,), digest, dtype=torch.float64, device=device)
+        rider[1].zero_() if self._alarm is None else rider[1].copy_(self._alarm)
+        return rider
+
+    def _listen(self, group: dist.ProcessGroup, rider: Tensor, sums: Tensor) -> None:
+        self._alarm = (sums[0] != rider[0] * dist.get_world_size(group)) | (sums[1] != 0)
+
+    def _shared_with(self, group: dist.ProcessGroup) -> list[Member]:
+        assert self._parameters is not None
+        if group not in self._shared_members:
+            members, ranks = self._parameters.members, set(dist.get_process_group_ranks(group))
+            meshes = {member.shards.mesh for member in members if member.shards}
+            covering = {mesh for mesh in meshes if ranks <= set(mesh.mesh.flatten().tolist())}
+            self._shared_members[group] = [
+                each
+                for each in members
+                if (each.shards.mesh in covering if each.shards else group in self._replica_groups)
+            ]
+        return self._shared_members[group]
+
+
+def _reachable(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """Where a tensor must be for a collective. NCCL takes none from the host, where FSDP2 offloads its shards."""
+    kinds = [each.partition(":")[0] for each in dist.get_backend_config(group).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    copy, arrived = flag.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record(torch.cuda.current_stream(flag.device))
+
+    def read() -> bool:
+        # A whole forward and backward pass were queued after the copy, so this never leaves the device idle.
+        arrived.synchronize()
+        return bool(copy)
+
+    return read
