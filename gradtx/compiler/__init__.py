@@ -38,7 +38,7 @@ def compile_step(
         building.check_device(parameters.device)
     planned = plan(trace(layout, parameters, parameters.members, inputs, exchange))
     with torch.inference_mode(False), torch.no_grad():
-        backend = building.build(planned, parameters.device, layout.width, len(inputs)) if native else TorchBackend()
+        backend = building.build(planned, parameters, layout.width, len(inputs)) if native else TorchBackend()
         return Runner(planned, backend, parameters, collectives, layout.width, len(inputs))
 
 

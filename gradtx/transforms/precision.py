@@ -109,5 +109,6 @@ def _round_stochastically(value: Tensor, count: Tensor, salt: int) -> Tensor:
     start = ((mixed ^ (mixed >> 15)) * 0x5F356495) >> 16
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.
     noise = (start + (count * 40503 & 0xFFFF).int()) & 0xFFFF
-    rounded = ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
-    return torch.where(rounded.isfinite() & value.isfinite(), rounded, value).bfloat16()
+    # Noise could carry the largest numbers to infinity, and a NaN to anything.
+    noise = torch.where(value.abs() < torch.finfo(torch.bfloat16).max, noise, 0)
+    return ((value.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16)

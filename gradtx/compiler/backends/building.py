@@ -9,6 +9,8 @@ from gradtx.compiler.backends.probing import probe
 from gradtx.compiler.backends.triton_backend import TritonBackend
 from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
+from gradtx.compiler.runtime.workspace import geometry_of
+from gradtx.tensors.parameters import ParameterSet
 
 
 def check_device(device: torch.device) -> None:
@@ -16,12 +18,15 @@ def check_device(device: torch.device) -> None:
         raise BackendError(f"there is no back end for the device {device.type!r}")
 
 
-def build(plan: Plan, device: torch.device, row: int, inputs: int) -> NativeBackend:
+def build(plan: Plan, parameters: ParameterSet, row: int, inputs: int) -> NativeBackend:
     """Verified kernels for `plan`. Raises BackendError if there are none to be had."""
+    device, geometry = parameters.device, geometry_of(plan.trace, parameters.group_count)
     interprets = os.environ.get("GRADTX_BACKEND") == "triton"
     if interprets and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise BackendError("GRADTX_BACKEND=triton runs on the CPU only with TRITON_INTERPRET=1")
-    backend = TritonBackend(plan, device) if interprets or device.type == "cuda" else CppBackend(plan)
+    backend = (
+        TritonBackend(plan, geometry, device) if interprets or device.type == "cuda" else CppBackend(plan, geometry)
+    )
     if not backend.is_verified:
         try:
             with torch.cuda.device(device if device.type == "cuda" else -1):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gradtx import toolchain
 from gradtx.compiler.codegen import cpp_printer
-from gradtx.compiler.codegen.printing import Printed
+from gradtx.compiler.codegen.cpp_prelude import PRELUDE
+from gradtx.compiler.codegen.printing import Extents, Printed
+from gradtx.compiler.planning.planner import Kernel, TileKernel
 from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
 
 # Fused multiply-adds would round differently from torch, and memory traffic hides their gain anyway.
@@ -26,9 +28,18 @@ _PARALLEL_ELEMENTS = 32768
 
 class CppBackend(NativeBackend):
     name = "C++"
-    fold_width = 1 << 40
-    tile = staticmethod(cpp_printer.tile)
-    print_kernel = staticmethod(cpp_printer.print_kernel)
+
+    def blocks(self, kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
+        return {Extents(1, 1, 1): list(range(len(sizes)))}  # Loops fit any shape.
+
+    def tile(self, kernel: TileKernel, block: Extents, size: Extents) -> Extents:
+        return cpp_printer.tile(kernel, size)
+
+    def fold_width(self, results: int, depth: int) -> int:
+        return 4096
+
+    def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed:
+        return cpp_printer.print_kernel(kernel)
 
     def build(self, kernels: list[Printed]) -> None:
         sources = dict.fromkeys(kernel.source for kernel in kernels)
@@ -36,9 +47,7 @@ class CppBackend(NativeBackend):
         functions = [f'extern "C" void {name}{source}\n' for source, name in self._names.items()]
         flags = [*_FLAGS.split(), *(_X86_FLAGS.split() if platform.machine() == "x86_64" else [])]
         try:
-            self._library = toolchain.build(
-                "".join([cpp_printer.PRELUDE, *functions]), [[*flags, each] for each in _THREADING]
-            )
+            self._library = toolchain.build("".join([PRELUDE, *functions]), [[*flags, each] for each in _THREADING])
         except toolchain.BuildError as error:
             raise BackendError(str(error)) from None
         self.is_verified = self._library.is_kept

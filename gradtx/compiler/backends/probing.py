@@ -3,53 +3,79 @@
 import torch
 from torch import Tensor
 
-from gradtx.compiler.backends.torch_backend import TorchBackend
-from gradtx.compiler.codegen.printing import is_indirect
+from gradtx.compiler.backends.torch_backend import run_kernel
+from gradtx.compiler.codegen.printing import Extents, is_indirect
 from gradtx.compiler.ir.graph import SHARED, Node
 from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel, bodies
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
+from gradtx.compiler.runtime.tiling import Share, view_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
 from gradtx.compiler.tracing.families import Family
 from gradtx.compiler.tracing.tracer import GRAD, PARAM
 
-# Aligned, several tiles with a ragged end, less than one vector, and a member that will have no gradient.
-_SIZES = (1032, 33003, 5, 24)
-_ROW_SIZES = (40, 1029, 5, 8)
+_MEMBERS = 4
 
 
 def probe(plan: Plan, backend: NativeBackend, device: torch.device, row: int, inputs: int) -> None:
     """Run each kernel, and the same operations in torch, on equal random operands."""
-    geometry = [_geometry(index, family) for index, family in enumerate(plan.trace.families)]
     numbers = 3 * row + inputs
-    spaces = [Workspace(plan, geometry, device, row, numbers) for _ in range(2)]
-    for workspace in spaces:
-        _prepare(workspace, numbers)
-    launches = [backend.launches(spaces[0]), TorchBackend().launches(spaces[1])]
-    for each in plan.passes:
-        for kernel in each.kernels:
-            for workspace, launch in zip(spaces, launches, strict=True):
-                _randomize(workspace, kernel)
-                launch[kernel]()
-                if each in launch:
-                    launch[each]()
-            for node, member in _results(kernel, spaces[0]):
-                if not _agree(*(workspace.read(node, member) for workspace in spaces)):
-                    raise BackendError(f"a {backend.name} kernel disagreed with torch on a test input")
+    spaces: dict[str, list[Workspace]] = {}
+    for kernel, block, _ in backend.shares:
+        geometry = [_geometry(index, family) for index, family in enumerate(plan.trace.families)]
+        share = Share(kernel)
+        if isinstance(kernel, TileKernel) and block:
+            share = _spread_over_tiles(kernel, block, backend, geometry)
+        if repr(geometry) not in spaces:
+            spaces[repr(geometry)] = [_prepare(Workspace(plan, geometry, device, row, numbers), numbers) for _ in "ab"]
+        tried, reference = spaces[repr(geometry)]
+        for workspace in (tried, reference):
+            _randomize(workspace, kernel)
+        for launches in backend.launches(tried, [share]).values():
+            launches[0]()
+        run_kernel(kernel, reference)
+        got, expected = (
+            [workspace.read(*each) for each in _results(kernel, tried)] for workspace in (tried, reference)
+        )
+        if not all(map(_agree, got, expected)):
+            raise BackendError(f"a {backend.name} kernel disagreed with torch on a test input")
 
 
 def _geometry(index: int, family: Family) -> Geometry:
-    rank = len(family.sizes)
     if index == SHARED:
         return Geometry([family.sizes], [family.sizes], groups=[2])
-    if family.is_flat:
-        extents = [(*[1] * (rank - 1), size) for size in _SIZES]
-    else:
-        leading = (2, *[1] * (rank - 3), 3) if rank > 2 else (3,) * (rank - 1)
-        extents = [(*leading, size) if rank else () for size in _ROW_SIZES]
+    extents = [tuple(family.unrolled.get(axis, 1) for axis in range(len(family.sizes)))] * _MEMBERS
     return Geometry(extents, extents, groups=[0, 1, 0, 1])
 
 
-def _prepare(workspace: Workspace, numbers: int) -> None:
+def _spread_over_tiles(kernel: TileKernel, block: Extents, backend: NativeBackend, geometry: list[Geometry]) -> Share:
+    """Size the family's members: aligned, over several tiles with ragged ends, under one vector, and absent."""
+    own, view = geometry[kernel.family], kernel.view
+    columns = backend.tile(kernel, block, block).columns
+    sizes = [
+        (2, 3, min(columns + 8, 1032) // 8 * 8),
+        (block.batch + 1, block.rows + 1, columns + 3),
+        (1, 2, 5),
+        (1, 2, 8),
+    ]
+    for member, size in enumerate(sizes if kernel.family != SHARED else ()):
+        extent = list(own.extents[member])
+        for axes, length in zip(view, size, strict=True):
+            for axis in axes[-1:]:
+                extent[axis] = length
+        if member == 0:
+            for axis in (axis for axes in view for axis in axes[:-1]):
+                extent[axis] = 2
+        own.extents[member] = tuple(extent)
+    # The least tiles that a block allows, so that a small member has many.
+    tile = Extents(block.batch, block.rows, columns)
+    tiles = [
+        backend.tile(kernel, block, size) if member == 0 else tile
+        for member, size in enumerate(view_extents(kernel, own.extents))
+    ]
+    return Share(kernel, block, tuple(enumerate(tiles)))
+
+
+def _prepare(workspace: Workspace, numbers: int) -> Workspace:
     for node in workspace.nodes:
         sizes = workspace.sizes(node.family, node.axes)
         if is_indirect(node) and node not in workspace.tensors:
@@ -58,9 +84,10 @@ def _prepare(workspace: Workspace, numbers: int) -> None:
             workspace.scalars[node] = torch.zeros(len(sizes), dtype=node.dtype, device=workspace.device)
     workspace.set_has_gradient(SHARED, [True])
     for family in range(1, len(workspace.extents)):
-        workspace.set_has_gradient(family, [True] * (len(_SIZES) - 1) + [False])
+        workspace.set_has_gradient(family, [True] * (_MEMBERS - 1) + [False])
     workspace.set_numbers([0.1 + 0.8 * (position + 1) / numbers for position in range(numbers)])
     workspace.send()
+    return workspace
 
 
 def _randomize(workspace: Workspace, kernel: Kernel) -> None:
@@ -73,7 +100,7 @@ def _randomize(workspace: Workspace, kernel: Kernel) -> None:
             if node.dtype == torch.bool:
                 # Most gates must be open, or a kernel could pass by writing nothing.
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)
-            elif node.op == "external" and node.attr in (PARAM, GRAD):
+            elif node.whole.op == "external" and node.whole.attr in (PARAM, GRAD):
                 values = values - 0.5
             else:
                 values = 0.1 + values * (0.8 if node.dtype.is_floating_point else 100)

@@ -12,8 +12,8 @@ from torch import Tensor
 from gradtx.compiler.ir.graph import Node
 from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import Kernel, Pass, ScalarKernel, TileKernel
-from gradtx.compiler.runtime.backend import Backend, Launch
+from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.runtime.backend import Backend, Launches
 from gradtx.compiler.runtime.workspace import Workspace
 
 
@@ -21,13 +21,15 @@ class TorchBackend(Backend):
     name = "torch"
     works_on_addresses = False
 
-    def launches(self, workspace: Workspace) -> dict[Kernel | Pass, Launch]:
-        return {
-            kernel: partial(_run_tiles, kernel, workspace)
-            if isinstance(kernel, TileKernel)
-            else partial(_run_scalars, kernel, workspace)
-            for kernel in workspace.plan.kernels
-        }
+    def launches(self, workspace: Workspace) -> Launches:
+        return {kernel: [partial(run_kernel, kernel, workspace)] for kernel in workspace.plan.kernels}
+
+
+def run_kernel(kernel: Kernel, workspace: Workspace) -> None:
+    if isinstance(kernel, TileKernel):
+        _run_tiles(kernel, workspace)
+    else:
+        _run_scalars(kernel, workspace)
 
 
 def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
@@ -35,9 +37,9 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
         count = len(workspace.extents[family])
         values = _evaluate(body, {node: workspace.member_scalars(node) for node in body.loads}, workspace.device, [])
         for target, value in body.stores:
-            if target.op == "external":
-                for tensor, each in zip(workspace.tensors[target], values[value].expand(count), strict=True):
-                    tensor.copy_(each)
+            if target.whole.op == "external":
+                for member, each in enumerate(values[value].expand(count)):
+                    workspace.read(target, member).copy_(each)
             else:
                 workspace.scalars[target].copy_(values[value])
         for node, value in body.reductions:
@@ -71,7 +73,8 @@ def _evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shap
             wide = torch.float64 if node.dtype.is_floating_point else node.dtype
             values[node] = torch.full((), node.attr, dtype=wide, device=device).to(node.dtype)
         elif node.op == "index":
-            values[node] = torch.arange(math.prod(shape), device=device).view(shape)
+            (block, offset, stride), count = node.part, math.prod(shape)
+            values[node] = (torch.arange(count, device=device).view(shape) + block * count) * stride + offset
         elif node.op in ("cast", "bitcast"):
             values[node] = (
                 given[0].to(node.dtype, copy=True) if node.op == "cast" else given[0].clone().view(node.dtype)

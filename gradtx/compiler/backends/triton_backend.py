@@ -3,15 +3,17 @@
 import functools
 import hashlib
 import linecache
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.codegen import triton_printer
-from gradtx.compiler.codegen.printing import Printed
-from gradtx.compiler.planning.planner import Plan
+from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
+from gradtx.compiler.codegen.printing import Extents, Printed
+from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel
 from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
+from gradtx.compiler.runtime.workspace import Geometry
 
 # Fused multiply-adds would round differently from torch. With no register limit, ptxas picks a low one and spills.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False} | ({} if torch.version.hip else {"maxnreg": 255})
@@ -21,13 +23,22 @@ _verified: set[tuple[torch.device, str]] = set()
 
 class TritonBackend(NativeBackend):
     name = "Triton"
-    fold_width = triton_printer.FOLD_WIDTH
-    tile = staticmethod(triton_printer.tile)
-    print_kernel = staticmethod(triton_printer.print_kernel)
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device) -> None:
         self._device = device
-        super().__init__(plan)
+        super().__init__(plan, geometry)
+
+    def blocks(self, kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
+        return triton_blocks.blocks(kernel, sizes)
+
+    def tile(self, kernel: TileKernel, block: Extents, size: Extents) -> Extents:
+        return triton_blocks.tile(kernel, block, size)
+
+    def fold_width(self, results: int, depth: int) -> int:
+        return triton_fold.fold_width(results, depth)
+
+    def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed:
+        return triton_printer.print_kernel(kernel, block, _rounds_to_bfloat16(self._device))
 
     def build(self, kernels: list[Printed]) -> None:
         # Triton compiles at the first launch. Probing in every process makes that happen before any real step.
@@ -41,8 +52,15 @@ class TritonBackend(NativeBackend):
         return -(-members // triton_printer.MEMBERS)
 
     def launcher(self, kernel: Printed | None, args: Tensor, count: int, elements: int) -> Launch:
-        function = jit_function(kernel.source if kernel else triton_printer.FOLD)
+        function = jit_function(kernel.source if kernel else triton_fold.FOLD)
         return functools.partial(function[(count,)], args, **OPTIONS) if count else lambda: None
+
+
+def _rounds_to_bfloat16(device: torch.device) -> bool:
+    """Whether a cast does it. Cards before sm_80 have none, and that of Triton's interpreter does not round to even."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return False
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Prints kernels as C++ with OpenMP. The source includes no header, which keeps a build near a second."""
+"""Prints kernels as C++ with OpenMP."""
 
 import math
 
@@ -6,77 +6,41 @@ import torch
 
 from gradtx.compiler.codegen.cpp_segments import BLOCK, segments
 from gradtx.compiler.codegen.printing import (
+    Extents,
     Printed,
     Table,
-    Tile,
     column_offset,
     is_indirect,
     keeps_columns,
     member_index,
+    part_start,
     row_offset,
     size,
 )
-from gradtx.compiler.ir.graph import NARROW, Node
+from gradtx.compiler.ir.graph import NARROW, Node, Part
 from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel, View
 
 # In registers, booleans and the bits of 16-bit floats are 32 bits wide, like the floats that they are used with.
 _REGISTER = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.int16: "short"}
-_MEMORY = {**_REGISTER, torch.int32: "int", torch.bool: "unsigned char", **dict.fromkeys(NARROW, "unsigned short")}
+_MEMORY = {**_REGISTER, torch.int32: "int", torch.bool: "unsigned char", **dict.fromkeys(NARROW, "u16")}
 _NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
-PRELUDE = """\
-typedef long long i64;
-#define INLINE static inline __attribute__((always_inline))
-template <class To, class From> INLINE To bits(From x) { To y; __builtin_memcpy(&y, &x, sizeof y); return y; }
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-INLINE double greatest(double a, double b) { return (a < b) | (b != b) ? b : a; }
-INLINE float from_bf16(int h) { return bits<float>((unsigned)h << 16); }
-INLINE int to_bf16(float x) {
-    unsigned u = bits<unsigned>(x);
-    return x != x ? 0x7FC0 : (u + 0x7FFF + (u >> 16 & 1)) >> 16;
-}
-// Written with integers and selections because compilers do not vectorise _Float16.
-INLINE float from_f16(int h) {
-    int size = h & 0x7FFF;
-    int normal = (size << 13) + (size >= 0x7C00 ? 224 << 23 : 112 << 23);
-    int subnormal = bits<int>(size * 0x1p-24f);
-    return bits<float>((size < 0x400 ? subnormal : normal) | (unsigned)(h & 0x8000) << 16);
-}
-INLINE int to_f16(float x) {
-    int u = bits<int>(x), size = u & 0x7FFFFFFF;
-    int normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-    int subnormal = bits<int>(bits<float>(size) + 0.5f) - 0x3F000000;
-    int half = size < 113 << 23 ? subnormal : normal;
-    half = size >= 143 << 23 ? 0x7C00 : half;
-    return (size > 0x7F800000 ? 0x7E00 : half) | (u >> 16 & 0x8000);
-}
-#ifdef _OPENMP
-extern "C" int has_threads() { return 1; }
-#else
-extern "C" int has_threads() { return 0; }
-#endif
-extern "C" void fold(const i64* jobs, i64 count, i64) {
-    for (const i64* job = jobs; job < jobs + 7 * count; job += 7) {
-        const double* partials = (const double*)job[0];
-        const i64 depth = job[2], inner = job[3], is_max = job[6];
-        for (i64 j = job[4]; j < job[5]; j++) {
-            const double* first = partials + (j / inner * depth * inner + j % inner);
-            double total = is_max ? -__builtin_inf() : 0;
-            for (i64 k = 0; k < depth; k++)
-                total = is_max ? greatest(total, first[k * inner]) : total + first[k * inner];
-            ((double*)job[1])[j] = total;
-        }
-    }
-}
-"""
+_TILE_ELEMENTS = 32768
+# A tile's column sums are kept in float64 until the fold: 0.4% of a float32 matrix.
+_ROWS_OF_COLUMN_SUMS = 512
 
 
-def tile(kernel: TileKernel) -> Tile:
-    if not kernel.view.rows:
-        return Tile(1, 32768)
-    return Tile(512 if keeps_columns(kernel) else 16, 4096)
+def tile(kernel: TileKernel, size: Extents) -> Extents:
+    columns = _tile_columns(kernel)
+    rows = max(_ROWS_OF_COLUMN_SUMS * keeps_columns(kernel), _TILE_ELEMENTS // max(1, min(size.columns, columns)))
+    return Extents(max(1, _TILE_ELEMENTS // max(1, size.rows * size.columns)), rows if kernel.view.rows else 1, columns)
+
+
+def _tile_columns(kernel: TileKernel) -> int:
+    is_unrolled = any(node.part != Part() for node in kernel.body.loads)
+    return 4096 if kernel.view.rows or is_unrolled else _TILE_ELEMENTS
 
 
 def print_kernel(kernel: Kernel) -> Printed:
@@ -106,21 +70,27 @@ class _Printer:
         return lines
 
     def tiles(self, kernel: TileKernel) -> list[str]:
-        family, view, (rows, columns) = kernel.family, kernel.view, tile(kernel)
+        family, view, columns = kernel.family, kernel.view, _tile_columns(kernel)
+
+        def own(kind: str, detail: object = None) -> str:
+            return f"{self._array(Table(kind, family, detail), 'i64')}[t]"
+
         return [
             "#pragma omp parallel for num_threads(threads) schedule(dynamic, count / 512 + 1) if(threads > 1)",
             "for (i64 tile = 0; tile < count; tile++) {",
             f"const i64 t = {self._array(Table('tile_member', family), 'int')}[tile];",
-            f"const i64 index = {self._array(Table('tile_index', family), 'int')}[tile];",
-            f"const i64 zero = 0, group = {self._array(Table('group', family), 'i64')}[t];",
-            *(f"const i64 n{axis} = {self._array(Table('extent', family, axis), 'i64')}[t];" for axis in view.axes),
-            f"const i64 R = {size(view.rows)}, C = {size(view.columns)};",
-            f"const i64 row_tiles = (R + {rows - 1}) / {rows}, column_tiles = (C + {columns - 1}) / {columns};",
+            f"const i64 index = tile - {own('tile_first')}, zero = 0, group = {own('group')};",
+            *(f"const i64 n{axis} = {own('extent', axis)};" for axis in view.axes),
+            f"const i64 B = {size(view.batch)}, R = {size(view.rows)}, C = {size(view.columns)};",
+            f"const i64 tile_batch = {own('tile_size', 0) if view.batch else 1};",
+            f"const i64 tile_rows = {own('tile_size', 1) if view.rows else 1};",
+            f"const i64 row_tiles = (R + tile_rows - 1) / tile_rows, column_tiles = (C + {columns - 1}) / {columns};",
             "const i64 column_tile = index % column_tiles, row_tile = index / column_tiles % row_tiles;",
-            "const i64 b = index / column_tiles / row_tiles;",
-            f"const i64 r0 = row_tile * {rows}, r1 = least(R, r0 + {rows}), c0 = column_tile * {columns};",
+            f"const i64 b0 = {'index / column_tiles / row_tiles * tile_batch' if view.batch else 0};",
+            f"const i64 b1 = least(B, b0 + tile_batch), c0 = column_tile * {columns};",
+            "const i64 r0 = row_tile * tile_rows, r1 = least(R, r0 + tile_rows);",
             f"const int width = least(C - c0, {columns});",
-            f"if ({self._array(Table('present', family), 'i64')}[t]) {{",
+            f"if ({own('present')}) {{",
             *self._tile_body(kernel, kernel.body),
             "} else {",
             *self._tile_body(kernel, kernel.absent),
@@ -133,30 +103,36 @@ class _Printer:
             return []
         family, view = kernel.family, kernel.view
         before_tile = [self._define(node, self._scalar(node, family)) for node in body.loads if not node.axes]
-        before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(6))
+        before_matrix, before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(7))
+        pointers: dict[tuple[Node, int], str] = {}
+        in_a_row: dict[Node, str] = {}  # With the address of a block's first element.
 
         def element(node: Node) -> str:
-            pointer = f"p{len(before_row)}"
-            before_row.append(f"auto {pointer} = {self._address(node)} + {row_offset(view, node.axes, '/')};")
-            return f"{pointer}[{column_offset(view, node.axes, '(c0 + j)', '/')}]"
+            block, offset, stride = node.part
+            if (node.whole, block) not in pointers:
+                pointers[node.whole, block] = f"p{len(pointers)}"
+                start = f"({row_offset(view, node.axes, '/')} + {block} * {size(node.axes)}) * {stride}"
+                before_row.append(f"auto {pointers[node.whole, block]} = {self._address(node)} + {start};")
+            column = column_offset(view, node.axes, "(c0 + j)", "/")
+            if column == "(c0 + j)" and stride == 1:
+                in_a_row[node] = f"{pointers[node.whole, block]} + c0 + j0"
+            return f"{pointers[node.whole, block]}[{column} * {stride} + {offset}]"
 
         for node in body.loads:
             if node.axes:
                 place = element(node)
                 (loads if set(node.axes) & set(view.columns) else before_row).append(self._define(node, place))
-        computed = {}
-        for node, args in body.computed:
-            index = f"{row_offset(view, node.axes, '/')} + c0 + j"
-            computed[node] = self._define(node, index if node.op == "index" else self._expression(node, args))
+        computed = {
+            node: self._define(node, self._element_expression(view, node, args)) for node, args in body.computed
+        }
         results += [f"{element(target)} = {self.names[value]};" for target, value in body.stores]
         for position, (node, value) in enumerate(body.reductions):
             total, taken, is_max = f"a{position}", self.names[value], node.attr[0] == "max"
-            start, partial = "-__builtin_inf()" if is_max else "0", Table("partial", family, node)
+            start = "-__builtin_inf()" if is_max else "0"
+            partials = f"{self._array(Table('partial', family, node), 'double*')}[t]"
             if view.reduces(node) == "rows":
-                before_tile.append(
-                    f"auto {total} = {self._array(partial, 'double*')}[t] + (b * row_tiles + row_tile) * C + c0;"
-                )
-                before_tile.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
+                before_matrix.append(f"auto {total} = {partials} + (b * row_tiles + row_tile) * C + c0;")
+                before_matrix.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
                 results.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
                 continue
             # OpenMP's max drops a NaN, so NaNs are summed beside it.
@@ -168,36 +144,61 @@ class _Printer:
             results.append(larger if is_max else f"{total} += {taken};")
             if view.reduces(node) == "all":
                 before_tile.append(declaration)
-                after_tile.append(f"{self._array(partial, 'double')}[tile] = {total} + {total}_nan;")
+                after_tile.append(f"{partials}[index] = {total} + {total}_nan;")
             else:
                 before_row.append(declaration)
-                place = f"{self._array(partial, 'double*')}[t][(b * column_tiles + column_tile) * R + r]"
-                after_row.append(f"{place} = {total} + {total}_nan;")
-        row = self._row(body, loads, computed, results, clauses)
+                after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} + {total}_nan;")
+        row = self._row(body, in_a_row, loads, computed, results, clauses)
         rows = ["for (i64 r = r0; r < r1; r++) {", *before_row, *row, *after_row, "}"]
+        rows = ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
         if gates := [self.names[node] for node in body.loads if node.dtype == torch.bool and not node.axes]:
             # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
             known = [f"const int {gate} = 1;" for gate in gates]
             rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *rows, "}"]
         return [*before_tile, *rows, *after_tile]
 
+    def _element_expression(self, view: View, node: Node, args: tuple[Node, ...]) -> str:
+        index = args[0] if node.op == "cast" and node.dtype == torch.int32 else node
+        if index.op != "index":
+            return self._expression(node, args)
+        # A position that is cut to 32 bits is counted in them, at twice as many to a vector.
+        kind, stride = _register(node), index.part.stride
+        first = f"({row_offset(view, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
+        return f"({kind})({first}) + ({kind})j * {stride}"
+
     def _row(
-        self, body: Body, loads: list[str], computed: dict[Node, str], results: list[str], clauses: list[str]
+        self,
+        body: Body,
+        in_a_row: dict[Node, str],
+        loads: list[str],
+        computed: dict[Node, str],
+        results: list[str],
+        clauses: list[str],
     ) -> list[str]:
         """A loop over the row for each segment. Only the last one writes, so each may load what it needs."""
-        *earlier, last = segments(body)
-        block = BLOCK if earlier else "width"
+        parts, arguments = segments(body, set(in_a_row)), dict(body.computed)
+        block = BLOCK if len(parts) > 1 or parts[0].converted else "width"
         lines = [f"for (i64 j0 = 0; j0 < width; j0 += {block}) {{", f"const i64 j1 = least(width, j0 + {block});"]
         constants = [line for node, line in computed.items() if node.op == "const"]
-        start = ["for (i64 j = j0; j < j1; j++) {", *loads, *constants]
-        for segment in earlier:
-            buffers = {node: f"{self.names[node]}_block" for node in segment.kept}
-            lines += [f"{_register(node)} {buffer}[{BLOCK}];" for node, buffer in buffers.items()]
-            lines += ["#pragma omp simd", *start, *(computed[node] for node in segment.computed)]
-            lines += [*(f"{buffer}[j - j0] = {self.names[node]};" for node, buffer in buffers.items()), "}"]
-            start += [self._define(node, f"{buffer}[j - j0]") for node, buffer in buffers.items()]
-        lines += [" ".join(["#pragma omp simd", *clauses]), *start, *(computed[node] for node in last.computed)]
-        return [*lines, *results, "}", "}"]
+        start, buffers = ["for (i64 j = j0; j < j1; j++) {", *loads, *constants], dict(in_a_row)
+        for segment in parts:
+            for node in (*segment.converted, *segment.kept):
+                buffers[node] = f"{self.names[node]}_block"
+                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{BLOCK}];")
+            for node in segment.converted:
+                function = "to_f16" if node.dtype == torch.float16 else "from_f16"
+                lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
+            start += [self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted]
+            is_last = segment is parts[-1]
+            lines += [" ".join(["#pragma omp simd", *clauses * is_last]), *start]
+            lines += [computed[node] for node in segment.computed]
+            lines += [
+                *(f"{buffers[node]}[j - j0] = {self.names[node]};" for node in segment.kept),
+                *results * is_last,
+                "}",
+            ]
+            start += [self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept]
+        return [*lines, "}"]
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.slot(operand)}])"
@@ -209,7 +210,7 @@ class _Printer:
         if node.op == "present":
             return f"{self._array(Table('present', family), 'i64')}[t]"
         if is_indirect(node):
-            return f"{self._address(node)}[0]"
+            return f"{self._address(node)}[{part_start(node)}]"
         return f"{self._array(node, _MEMORY[node.dtype])}[{member_index(node)}]"
 
     def _define(self, node: Node, expression: str) -> str:

@@ -1,10 +1,13 @@
 """Cuts a long element-wise body into segments that run one after another on a block of elements.
 
 A processor overlaps the iterations of a loop only as far as its scheduler reaches. When each iteration is one long
-chain of dependent operations, as with 16-bit parameters, it waits on that chain instead of on memory.
+chain of dependent operations, as with 16-bit parameters, it waits on that chain instead of on memory. And conversions
+from and to float16 work on whole blocks, so they stand between segments.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+
+import torch
 
 from gradtx.compiler.ir.graph import NARROW, Node
 from gradtx.compiler.planning.bodies import Body
@@ -16,31 +19,44 @@ _LONGEST_CHAIN = 50
 _CYCLES = {"const": 0, "bitcast": 0, "copy": 0, "and": 1, "or": 1, "xor": 1, "where": 1, "div": 12, "sqrt": 15}
 
 
-class Segment(NamedTuple):
-    computed: list[Node]  # Without constants, which cost nothing to repeat.
-    kept: list[Node]  # Those of them that a later segment, a store or a reduction takes from a buffer.
+@dataclass
+class Segment:
+    converted: list[Node] = field(default_factory=list)  # From buffer to buffer, before the loop.
+    computed: list[Node] = field(default_factory=list)  # Without constants, which cost nothing to repeat.
+    kept: list[Node] = field(default_factory=list)  # What the loop leaves in buffers.
 
 
-def segments(body: Body) -> list[Segment]:
-    runs: list[list[Node]] = [[]]
-    chains: dict[Node, int] = {}
+def segments(body: Body, in_a_row: set[Node]) -> list[Segment]:
+    """`in_a_row` are the loads whose elements lie side by side, like a buffer's."""
+    found, arguments = [Segment()], dict(body.computed)
+    # The first segment whose loop can use each value, and the length of the chain that leads to it there.
+    ready: dict[Node, tuple[int, int]] = {}
+    in_buffers = set(in_a_row)
+    varying = {node for node in body.loads if node.axes}
     for node, args in body.computed:
-        longest = max((chains.get(arg, 0) for arg in args), default=0)
-        if longest > _LONGEST_CHAIN:
-            runs.append([])
-            chains, longest = {}, 0
-        chains[node] = longest + _cycles(node)
-        if node.op != "const":
-            runs[-1].append(node)
+        if node.op == "const":
+            continue
+        number, chain = max((ready.get(arg, (0, 0)) for arg in args), default=(0, 0))
+        if node.op == "index" or varying.intersection(args):
+            varying.add(node)
+        is_conversion = node.op == "cast" and torch.float16 in (node.dtype, args[0].dtype) and node in varying
+        if is_conversion and args[0] not in arguments and args[0] not in in_a_row:
+            is_conversion = False
+        if chain > _LONGEST_CHAIN or (is_conversion and args[0] not in in_buffers):
+            number, chain = number + 1, 0
+        found += [Segment()] * (number == len(found))
+        if is_conversion:
+            in_buffers.add(node)
+        (found[number].converted if is_conversion else found[number].computed).append(node)
+        ready[node] = number, 0 if is_conversion else chain + _cycles(node)
     # A short last run would not pay for its buffers.
-    if len(runs) > 1 and max(chains.values()) < _LONGEST_CHAIN / 2:
-        runs[-2:] = [runs[-2] + runs[-1]]
-    arguments = dict(body.computed)
+    if len(found) > 1 and not found[-1].converted and max(ready.values())[1] < _LONGEST_CHAIN / 2:
+        last = found.pop()
+        found[-1].computed += last.computed
     wanted = {value for _, value in (*body.stores, *body.reductions)}
-    found: list[Segment] = []
-    for run in reversed(runs):
-        found.insert(0, Segment(run, [node for node in run if node in wanted] if found else []))
-        wanted.update(arg for node in run for arg in arguments[node])
+    for segment in reversed(found):
+        segment.kept = [node for node in segment.computed if node in wanted and segment is not found[-1]]
+        wanted.update(arg for node in (*segment.converted, *segment.computed) for arg in arguments[node])
     return found
 
 

@@ -15,12 +15,15 @@ from gradtx.tensors.axes import Axes
 class Table(NamedTuple):
     """An operand that describes the members instead of holding their values."""
 
-    kind: str  # "members", "group", "present", "extent", "tile_member", "tile_index" or "partial"
+    kind: str  # "members", "group", "present", "extent", "tile_member", "tile_first", "tile_size" or "partial"
     family: int
     detail: object = None
 
 
-class Tile(NamedTuple):
+class Extents(NamedTuple):
+    """A size along each part of a view."""
+
+    batch: int
     rows: int
     columns: int
 
@@ -31,6 +34,7 @@ class Printed:
     operands: list[Node | Table] = field(default_factory=list)
 
     def slot(self, operand: Node | Table) -> int:
+        operand = operand.whole if isinstance(operand, Node) else operand
         if operand not in self.operands:
             self.operands.append(operand)
         return self.operands.index(operand)
@@ -38,7 +42,7 @@ class Printed:
 
 def is_indirect(node: Node) -> bool:
     """Whether the operand is an array of addresses, one for each member, rather than an array of scalars."""
-    return node.op == "external" or bool(node.axes)
+    return node.whole.op == "external" or bool(node.axes)
 
 
 def member_index(node: Node) -> str:
@@ -59,9 +63,15 @@ def size(axes: Axes) -> str:
     return "(" + " * ".join(f"n{axis}" for axis in axes) + ")" if len(axes) > 1 else f"n{axes[0]}" if axes else "1"
 
 
-def row_offset(view: View, axes: Axes, divide: str) -> str:
-    """Where row `r` of matrix `b` starts, in an operand that has only `axes`."""
-    batch, rows = _part("b", view.batch, axes, divide), _part("r", view.rows, axes, divide)
+def part_start(node: Node) -> str:
+    """Where the first element of an operand lies in its tensor."""
+    block, offset, stride = node.part
+    return f"{size(node.axes)} * {block * stride} + {offset}" if block and node.axes else str(block * stride + offset)
+
+
+def row_offset(view: View, axes: Axes, divide: str, matrix: str = "b", row: str = "r") -> str:
+    """Where a row of a matrix starts, in an operand that has only `axes`."""
+    batch, rows = _part(matrix, view.batch, axes, divide), _part(row, view.rows, axes, divide)
     row = f"({batch} * {size(_among(view.rows, axes))} + {rows})"
     return f"{row} * {size(_among(view.columns, axes))}"
 

@@ -1,31 +1,32 @@
 """Prints kernels as Triton, for CUDA."""
 
+import math
 import struct
+from dataclasses import dataclass, field
 
 import torch
 
 from gradtx.compiler.codegen.printing import (
+    Extents,
     Printed,
     Table,
-    Tile,
     column_offset,
     is_indirect,
-    keeps_columns,
     member_index,
+    part_start,
     row_offset,
     size,
 )
+from gradtx.compiler.codegen.triton_blocks import THREADS, tile_columns
 from gradtx.compiler.ir.graph import Node, reachable
 from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
 
-BLOCK = 1024  # Eight elements for each thread of four warps: one 128-bit access of 16-bit floats.
-UNALIGNED_BLOCK = 256  # Such accesses need an address each, and a larger block would set the register count.
 MEMBERS = 128
-FOLD_WIDTH = 32
+_UNALIGNED_LANES = 256  # Such accesses need an address each, and a larger block would set the register count.
 
-# bfloat16 is handled as its bits, which Triton's interpreter rounds just as a GPU does.
+# bfloat16 is handled as its bits, since Triton's interpreter and older cards cannot compute with it.
 _REGISTER = {
     torch.bool: "tl.int1",
     torch.bfloat16: "tl.int16",
@@ -34,50 +35,114 @@ _REGISTER = {
 }
 _MEMORY = {**_REGISTER, torch.bool: "tl.int8"}
 _LOWEST = 'float("-inf")'
-
-FOLD = f"""\
-def kernel(args):
-    job = args + 7 * tl.program_id(0).to(tl.int64)
-    partials = tl.load(job).to(tl.pointer_type(tl.float64))
-    results = tl.load(job + 1).to(tl.pointer_type(tl.float64))
-    depth = tl.load(job + 2)
-    inner = tl.load(job + 3)
-    j = tl.load(job + 4) + tl.arange(0, {FOLD_WIDTH})
-    is_result = j < tl.load(job + 5)
-    is_max = tl.load(job + 6) != 0
-    first = partials + (j // inner * depth * inner + j % inner)
-    total = tl.zeros([32, {FOLD_WIDTH}], tl.float64)
-    largest = tl.full([32, {FOLD_WIDTH}], {_LOWEST}, tl.float64)
-    done = depth * 0
-    while done < depth:
-        k = done + tl.arange(0, 32)
-        mask = (k < depth)[:, None] & is_result[None, :]
-        value = tl.load(first[None, :] + (k * inner)[:, None], mask=mask, other=0.0)
-        total += tl.where(is_max & (value == value), 0.0, value)
-        largest = tl.where(mask & (value > largest), value, largest)
-        done += 32
-    tl.store(results + j, tl.sum(total, 0) + tl.where(is_max, tl.max(largest, 0), 0.0), mask=is_result)
-"""
+_BATCH, _ROWS, _COLUMNS = range(3)
 
 
-def tile(kernel: TileKernel) -> Tile:
-    if not kernel.view.rows:
-        return Tile(1, 16 * BLOCK)
-    return Tile(384 if keeps_columns(kernel) else 16, BLOCK)
-
-
-def print_kernel(kernel: Kernel) -> Printed:
-    printer = _Printer()
-    lines = printer.tiles(kernel) if isinstance(kernel, TileKernel) else printer.scalars(kernel)
+def print_kernel(kernel: Kernel, block: Extents | None, rounds_to_bfloat16: bool) -> Printed:
+    printer = _Printer(rounds_to_bfloat16)
+    if isinstance(kernel, TileKernel):
+        assert block is not None
+        lines = printer.tiles(kernel, block)
+    else:
+        lines = printer.scalars(kernel)
     printer.printed.source = "\n".join(["def kernel(args):", *_indented(lines), ""])
     return printer.printed
 
 
+@dataclass
+class _Loops:
+    """One copy of a tile's loops: over its matrices, and within them over the rows, or the columns of a vector."""
+
+    kernel: TileKernel
+    block: Extents
+    addresses: dict[Node, str]
+    aligned: list[Node]
+    unit: int  # Each row of an aligned operand starts at a multiple of this many elements.
+    suffix: str  # Triton wants a name to keep its type across branches, so each copy has its own.
+    before_tile: list[str] = field(default_factory=list)
+    before_matrix: list[str] = field(default_factory=list)
+    turn: list[str] = field(default_factory=list)
+    after_matrix: list[str] = field(default_factory=list)
+    after_tile: list[str] = field(default_factory=list)
+
+    @property
+    def dims(self) -> list[int]:
+        """The parts of the view along which a block has lanes."""
+        return [part for part in (_BATCH, _ROWS) if self.block[part] > 1] + [_COLUMNS]
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.block[part] for part in self.dims]
+
+    def lanes(self, part: int) -> str:
+        if part not in self.dims:
+            return "0"
+        spread = ", ".join(":" if each == part else "None" for each in self.dims)
+        return f"tl.arange(0, {self.block[part]})" + f"[{spread}]" * (len(self.dims) > 1)
+
+    def mask(self, *parts: int) -> str:
+        return " & ".join(f"is_in{part}{self.suffix}" for part in parts if part in self.dims)
+
+    def index(self, part: int) -> str:
+        return "brj"[part] + self.suffix
+
+    def row(self, node: Node) -> str:
+        """Where the rows of this turn start, in an operand."""
+        batch, rows = self.index(_BATCH), self.index(_ROWS)
+        if node not in self.aligned:
+            return row_offset(self.kernel.view, node.axes, "//", batch, rows)
+        # Rounding what is a multiple anyway tells Triton so.
+        return f"({batch} * R + {rows}) * (C // {self.unit} * {self.unit})" if self.kernel.view.rows else "0"
+
+    def pointer(self, node: Node) -> str:
+        base = f"{self.addresses[node]}.to(tl.pointer_type({_MEMORY[node.dtype]}))"
+        column = column_offset(self.kernel.view, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
+        base = f"tl.multiple_of({base}, 16)" if node in self.aligned else base
+        if column == f"(c0 + {self.index(_COLUMNS)})":
+            stride = node.part.stride
+            return f"{base} + ({self.row(node)} + c0) * {stride} + {self.index(_COLUMNS)} * {stride}"
+        return f"{base} + ({self.row(node)} + {column}) * {node.part.stride}"
+
+    def lines(self) -> list[str]:
+        view, block, suffix = self.kernel.view, self.block, self.suffix
+        matrix, step = f"matrix{suffix}", f"step{suffix}"
+        width = f"width // {self.unit} * {self.unit}"
+        positions = [(_BATCH, f"{matrix} + {self.lanes(_BATCH)}", "b0", "depth")]
+        if view.rows:
+            positions += [
+                (_ROWS, f"{step} + {self.lanes(_ROWS)}", "r0", "height"),
+                (_COLUMNS, self.lanes(_COLUMNS), "0", width),
+            ]
+        else:
+            positions += [
+                (_ROWS, "0", "r0", "height"),
+                (_COLUMNS, f"{step} * {block.columns} + {self.lanes(_COLUMNS)}", "0", width),
+            ]
+        batch, rows, columns = (
+            [f"{self.index(part)} = {start} + ({within})", f"is_in{part}{suffix} = ({within}) < {limit}"]
+            for part, within, start, limit in positions
+        )
+        steps = "height" if view.rows else f"(width + {block.columns - 1}) // {block.columns}"
+        turn = [*rows, *([] if view.rows else columns), *self.turn, f"{step} += {block.rows}"]
+        inner = [
+            *batch,
+            *self.before_matrix,
+            f"{step} = width * 0",
+            f"while {step} < {steps}:",
+            *_indented(turn),
+            *self.after_matrix,
+        ]
+        if view.batch:
+            inner = [f"while {matrix} < depth:", *_indented([*inner, f"{matrix} += {block.batch}"])]
+        return [*(columns if view.rows else []), *self.before_tile, f"{matrix} = width * 0", *inner, *self.after_tile]
+
+
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, rounds_to_bfloat16: bool) -> None:
         self.printed = Printed()
         self.names: dict[Node, str] = {}
         self._variables = 0
+        self._rounds_to_bfloat16 = rounds_to_bfloat16
 
     def scalars(self, kernel: ScalarKernel) -> list[str]:
         lines = [f"t = tl.program_id(0).to(tl.int64) * {MEMBERS} + tl.arange(0, {MEMBERS})", "zero = t * 0"]
@@ -98,109 +163,134 @@ class _Printer:
                 )
         return lines
 
-    def tiles(self, kernel: TileKernel) -> list[str]:
-        family, view, (rows, columns) = kernel.family, kernel.view, tile(kernel)
+    def tiles(self, kernel: TileKernel, block: Extents) -> list[str]:
+        family, view, columns = kernel.family, kernel.view, tile_columns(kernel, block)
+
+        def own(kind: str, detail: object = None) -> str:
+            return f"tl.load({self._array(Table(kind, family, detail), 'tl.int64')} + t)"
+
         return [
-            "tile = tl.program_id(0).to(tl.int64)",
+            "tile = tl.program_id(0)",
             f"t = tl.load({self._array(Table('tile_member', family), 'tl.int32')} + tile).to(tl.int64)",
-            f"index = tl.load({self._array(Table('tile_index', family), 'tl.int32')} + tile).to(tl.int64)",
+            f"index = tile - {own('tile_first')}",
             "zero = t * 0",
-            f"group = tl.load({self._array(Table('group', family), 'tl.int64')} + t)",
-            *(f"n{axis} = tl.load({self._array(Table('extent', family, axis), 'tl.int64')} + t)" for axis in view.axes),
-            f"R = zero + {size(view.rows)}",
-            f"C = {size(view.columns)}",
-            f"row_tiles = (R + {rows - 1}) // {rows}",
+            f"group = {own('group')}",
+            *(f"n{axis} = {own('extent', axis)}" for axis in view.axes),
+            *(f"{name} = zero + {size(axes)}" for name, axes in zip("BRC", view, strict=True)),
+            f"tile_batch = {own('tile_size', _BATCH) if view.batch else 1}",
+            f"tile_rows = {own('tile_size', _ROWS) if view.rows else 1}",
+            f"row_tiles = {'(R + tile_rows - 1) // tile_rows' if view.rows else 1}",
             f"column_tiles = (C + {columns - 1}) // {columns}",
-            "column_tile = index % column_tiles",
-            "row_tile = index // column_tiles % row_tiles",
-            "b = index // column_tiles // row_tiles",
+            f"column_tile = {'index % column_tiles' if view.rows else 'index'}",
+            f"row_tile = {'index // column_tiles % row_tiles' if view.rows else 'zero'}",
+            f"b0 = {'index // column_tiles // row_tiles * tile_batch' if view.batch else 'zero'}",
+            "r0 = row_tile * tile_rows",
             f"c0 = column_tile * {columns}",
+            "depth = tl.minimum(B - b0, tile_batch).to(tl.int32)",
+            "height = tl.minimum(R - r0, tile_rows).to(tl.int32)",
             f"width = tl.minimum(C - c0, {columns}).to(tl.int32)",
-            f"lane = tl.arange(0, {BLOCK})",
-            f"if tl.load({self._array(Table('present', family), 'tl.int64')} + t) != 0:",
-            *_indented(self._either_alignment(kernel, kernel.body)),
+            f"if {own('present')} != 0:",
+            *_indented(self._either_alignment(kernel, block, kernel.body)),
             "else:",
-            *_indented(self._either_alignment(kernel, kernel.absent)),
+            *_indented(self._either_alignment(kernel, block, kernel.absent)),
         ]
 
-    def _either_alignment(self, kernel: TileKernel, body: Body) -> list[str]:
-        """The body twice: with 128-bit accesses where every row is aligned, and with plain ones otherwise."""
+    def _either_alignment(self, kernel: TileKernel, block: Extents, body: Body) -> list[str]:
+        """The body twice: with wide accesses where every row is aligned, and with plain ones otherwise."""
         if not body.stores and not body.reductions:
             return ["pass"]
         family, view = kernel.family, kernel.view
         lines = [self._load(node, self._pointer(node, family)) for node in body.loads if not node.axes]
-        addresses = {}
+        tensors, addresses = {}, {}
         for node in dict.fromkeys([*body.loads, *(target for target, _ in body.stores)]):
+            if node.axes and node.whole not in tensors:
+                tensors[node.whole] = self._variable()
+                lines.append(f"{tensors[node.whole]} = tl.load({self._array(node, 'tl.int64')} + t)")
             if node.axes:
-                addresses[node] = self._variable()
-                lines.append(f"{addresses[node]} = tl.load({self._array(node, 'tl.int64')} + t)")
+                addresses[node] = f"({tensors[node.whole]} + ({part_start(node)}) * {node.dtype.itemsize})"
         # Small operands lie side by side in one block, so only those with every axis are likely to be aligned.
-        wide = [node for node in addresses if node.axes == view.axes and node.dtype.itemsize > 1]
-        misaligned = " | ".join([f"{'C' if view.rows else 'width'} % 8", *(f"{addresses[node]} % 16" for node in wide)])
+        wide = [
+            node for node in addresses if node.axes == view.axes and node.dtype.itemsize > 1 and node.part.stride == 1
+        ]
+        unit = min(
+            block.columns, math.prod(block) // THREADS, 16 // min((node.dtype.itemsize for node in wide), default=16)
+        )
+
+        def loops(block: Extents, aligned: list[Node], unit: int) -> list[str]:
+            return self._loops(_Loops(kernel, block, addresses, aligned, unit, f"_{self._variable()}"), body)
+
+        if unit == 1:
+            return [*lines, *loops(block, [], 1)]
+        misaligned = " | ".join(
+            [f"{'C' if view.rows else 'width'} % {unit}", *(f"{addresses[node]} % 16" for node in wide)]
+        )
+        narrower = block if view.rows else Extents(1, 1, min(block.columns, _UNALIGNED_LANES))
         return [
             *lines,
             f"if ({misaligned}) == 0:",
-            *_indented(self._loop(kernel, body, addresses, wide, "width // 8 * 8")),
+            *_indented(loops(block, wide, unit)),
             "else:",
-            *_indented(self._loop(kernel, body, addresses, [], "width")),
+            *_indented(loops(narrower, [], 1)),
         ]
 
-    def _loop(
-        self, kernel: TileKernel, body: Body, addresses: dict[Node, str], aligned: list[Node], width: str
-    ) -> list[str]:
-        family, view, (rows, _) = kernel.family, kernel.view, tile(kernel)
-        # Triton wants a name to keep its type across branches, so each copy of the loop has its own.
-        step, limit = self._variable(), self._variable()
-        before, after = [f"{step} = width * 0", f"{limit} = {width}"], []
-        block = BLOCK if aligned or view.rows else UNALIGNED_BLOCK
-        inner = [f"r = row_tile * {rows} + {step}", "j = lane"]
-        steps = f"tl.minimum(R - row_tile * {rows}, {rows})"
-        if not view.rows:
-            inner, steps = [f"j = {step} * {block} + tl.arange(0, {block})"], f"(width + {block - 1}) // {block}"
-        inner.append(f"mask = j < {limit}")
-
-        def pointer(node: Node) -> str:
-            column, kind = column_offset(view, node.axes, "(c0 + j)", "//"), f"tl.pointer_type({_MEMORY[node.dtype]})"
-            start = f"{row_offset(view, node.axes, '//')}{' + c0' if column == '(c0 + j)' else ''}"
-            row = f"({addresses[node]} + ({start}) * {node.dtype.itemsize}).to({kind})"
-            row = f"tl.multiple_of({row}, 16)" if node in aligned else row
-            return row if column == "0" else f"{row} + {'j' if column == '(c0 + j)' else column}"
-
+    def _loops(self, loops: _Loops, body: Body) -> list[str]:
+        view, turn = loops.kernel.view, loops.turn
         for node in body.loads:
             if node.axes:
-                inner.append(
-                    self._load(node, pointer(node), ", mask=mask" if set(node.axes) & set(view.columns) else "")
-                )
+                mask = loops.mask(*(part for part, axes in enumerate(view) if set(axes) & set(node.axes)))
+                turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
         for node, args in body.computed:
-            index = f"{row_offset(view, node.axes, '//')} + c0 + j"
-            inner.append(self._define(node, index if node.op == "index" else self._expression(node, args)))
+            index = f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
+            turn.append(self._define(node, index if node.op == "index" else self._expression(node, args)))
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
         if any(target in body.loads and target not in reachable([value]) for target, value in body.stores):
-            inner.append("tl.debug_barrier()")
-        inner += [self._store(pointer(target), target, value) for target, value in body.stores]
+            turn.append("tl.debug_barrier()")
+        mask = loops.mask(_BATCH, _ROWS, _COLUMNS)
+        turn += [self._store(loops.pointer(target), target, value, mask) for target, value in body.stores]
         for node, value in body.reductions:
-            total, taken, is_max = self._variable(), self._variable(), node.attr[0] == "max"
-            start, reduces = _LOWEST if is_max else "0.0", view.reduces(node)
-            partial = Table("partial", family, node)
-            partials = f"tl.load({self._array(partial, 'tl.int64')} + t).to(tl.pointer_type(tl.float64))"
-            inner.append(f"{taken} = tl.where(mask, {self.names[value]}, {start})")
-            if reduces != "rows":
-                # tl.max drops a NaN, so NaNs are summed beside it.
-                largest = f"tl.max({taken}, 0) + tl.sum(tl.where({taken} == {taken}, 0.0, {taken}), 0)"
-                inner.append(f"{taken}_all = {largest if is_max else f'tl.sum({taken}, 0)'}")
-                taken += "_all"
-            if reduces == "columns":
-                inner.append(f"tl.store({partials} + (b * column_tiles + column_tile) * R + r, {taken})")
-                continue
-            before.append(f"{total} = tl.full({[BLOCK] if reduces == 'rows' else []}, {start}, tl.float64)")
-            larger = f"tl.where(({total} < {taken}) | ({taken} != {taken}), {taken}, {total})"
-            inner.append(f"{total} = {larger if is_max else f'{total} + {taken}'}")
-            if reduces == "rows":
-                place = f"{partials} + (b * row_tiles + row_tile) * C + c0 + lane"
-                after.append(f"tl.store({place}, {total}, mask=lane < {limit})")
-            else:
-                after.append(f"tl.store({self._array(partial, 'tl.float64')} + tile, {total})")
-        return [*before, f"while {step} < {steps}:", *_indented([*inner, f"{step} += 1"]), *after]
+            self._reduce(loops, node, value, dict(body.computed))
+        return loops.lines()
+
+    def _reduce(self, loops: _Loops, node: Node, value: Node, arguments: dict[Node, tuple[Node, ...]]) -> None:
+        """Each lane keeps a result of its own for as long as it can, since combining lanes takes a barrier."""
+        total, is_max, reduces = self._variable(), node.attr[0] == "max", loops.kernel.view.reduces(node)
+        start, mask = _LOWEST if is_max else "0.0", loops.mask(_BATCH, _ROWS, _COLUMNS)
+        table = self._array(Table("partial", loops.kernel.family, node), "tl.int64")
+        partials = f"tl.load({table} + t).to(tl.pointer_type(tl.float64))"
+        batch, row, column = map(loops.index, (_BATCH, _ROWS, _COLUMNS))
+
+        def combined(lanes: str, axis: int, keep_dims: bool = len(loops.dims) > 1) -> str:
+            along = f"{axis}, {keep_dims=}"
+            # tl.max drops a NaN, so NaNs are summed beside it.
+            nans = f"tl.sum(tl.where({lanes} == {lanes}, 0.0, {lanes}), {along})"
+            return f"tl.max({lanes}, {along}) + {nans}" if is_max else f"tl.sum({lanes}, {along})"
+
+        taken = f"{total}_taken"
+        root = None if is_max or reduces == "columns" else _float32_root(value, arguments)
+        loops.turn.append(f"{taken} = tl.where({mask}, {self.names[root or value]}, {start}).to(tl.float64)")
+        if reduces == "columns":
+            place, own = f"({batch} * column_tiles + column_tile) * R + {row}", loops.mask(_BATCH, _ROWS)
+            loops.turn.append(
+                f"tl.store({partials} + ({place}), {combined(taken, len(loops.dims) - 1)}{own and f', mask={own}'})"
+            )
+            return
+        before = loops.before_matrix if reduces == "rows" else loops.before_tile
+        before.append(f"{total} = tl.full({loops.shape}, {start}, tl.float64)")
+        larger = f"tl.where(({total} < {taken}) | ({taken} != {taken}), {taken}, {total})"
+        # The square of a float32 is exact in float64, so fusing changes no bit.
+        added = f"tl.fma({taken}, {taken}, {total})" if root else f"{total} + {taken}"
+        loops.turn.append(f"{total} = {larger if is_max else added}")
+        if reduces == "rows":
+            result = combined(total, loops.dims.index(_ROWS)) if _ROWS in loops.dims else total
+            place = f"({batch} * row_tiles + row_tile) * C + c0 + {column}"
+            loops.after_matrix.append(
+                f"tl.store({partials} + ({place}), {result}, mask={loops.mask(_BATCH, _COLUMNS)})"
+            )
+            return
+        for axis in reversed(range(len(loops.dims))):
+            loops.after_tile.append(f"{total}_{axis} = {combined(total, axis, keep_dims=False)}")
+            total = f"{total}_{axis}"
+        loops.after_tile.append(f"tl.store({partials} + index, {total})")
 
     def _variable(self) -> str:
         self._variables += 1
@@ -215,14 +305,15 @@ class _Printer:
             return f"{self._array(Table('present', family), 'tl.int64')} + t"
         index, element = member_index(node), _MEMORY[node.dtype]
         if is_indirect(node):
-            return f"tl.load({self._array(node, 'tl.int64')} + {index}{mask}).to(tl.pointer_type({element}))"
+            address = f"tl.load({self._array(node, 'tl.int64')} + {index}{mask})"
+            return f"{address}.to(tl.pointer_type({element})) + {part_start(node)}"
         return f"{self._array(node, element)} + {index}"
 
     def _load(self, node: Node, pointer: str, mask: str = "") -> str:
         return self._define(node, f"tl.load({pointer}{mask})" + (" != 0" if node.dtype == torch.bool else ""))
 
-    def _store(self, pointer: str, target: Node, value: Node) -> str:
-        return f"tl.store({pointer}, {self.names[value]}.to({_MEMORY[target.dtype]}), mask=mask)"
+    def _store(self, pointer: str, target: Node, value: Node, mask: str = "mask") -> str:
+        return f"tl.store({pointer}, {self.names[value]}.to({_MEMORY[target.dtype]}), mask={mask})"
 
     def _define(self, node: Node, expression: str) -> str:
         self.names[node] = self._variable()
@@ -234,6 +325,8 @@ class _Printer:
             return _constant(node)
         if node.op == "bitcast":
             return f"{names[0]}.to({register}, bitcast=True)"
+        if node.op == "cast" and node.dtype == torch.bfloat16 and self._rounds_to_bfloat16:
+            return f"{names[0]}.to(tl.bfloat16).to(tl.int16, bitcast=True)"
         if node.op == "cast" and node.dtype == torch.bfloat16:
             bits = f"{names[0]}.to(tl.int32, bitcast=True)"
             return (
@@ -246,6 +339,13 @@ class _Printer:
         operation = OPERATIONS[node.op]
         template = operation.triton_float32 if node.dtype == torch.float32 else None
         return (template or operation.triton).format(*names)
+
+
+def _float32_root(value: Node, arguments: dict[Node, tuple[Node, ...]]) -> Node | None:
+    """The float32 number of which `value` is the square in float64, if it is one."""
+    first, *others = arguments.get(value) or (value,)
+    is_square = value.op == "mul" and others == [first] and first.op == "cast" and first in arguments
+    return arguments[first][0] if is_square and arguments[first][0].dtype == torch.float32 else None
 
 
 def _constant(node: Node) -> str:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -25,6 +25,7 @@ DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int16, torch.
 # Nodes that are read from memory wherever they are used.
 STORED = {
     "external",  # A parameter, gradient or state entry. attr: its key.
+    "part",  # Of an external, at one position along its unrolled axes. attr: a `Part`.
     "number",  # A hyperparameter or an input. attr: its position.
     "present",  # Whether a member has a gradient.
     "count",  # The unsharded number of elements along the axes in attr.
@@ -38,6 +39,14 @@ _COMPARISONS = ("lt", "le", "eq", "ne")
 
 class Unfusable(Exception):
     """A rule does something that the kernels cannot. The message completes "it ..."."""
+
+
+class Part(NamedTuple):
+    """Some of a tensor's elements. Of `n` in all, element `i` is the tensor's `(block * n + i) * stride + offset`."""
+
+    block: int = 0
+    offset: int = 0
+    stride: int = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +63,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"%{self.id}={self.op}{[arg.id for arg in self.args]}"
+
+    @property
+    def whole(self) -> Node:
+        """The operand that has an address: for a part, the tensor that it is taken from."""
+        return self.args[0] if self.op == "part" else self
+
+    @property
+    def part(self) -> Part:
+        return self.attr if isinstance(self.attr, Part) else Part()
 
     def apply(self, op: str, *others: Operand) -> Node:
         return self.graph.apply(op, self, *map(self.like, others))

@@ -39,7 +39,9 @@ OPERATIONS = {
     "shl": _infix("<<", torch.bitwise_left_shift),
     "shr": _infix(">>", torch.bitwise_right_shift),
     "sqrt": _function("sqrt", "tl.sqrt_rn({0})"),
-    **{name: _function(name) for name in ("exp", "log", "sin", "cos", "erf", "floor")},
+    **{name: _function(name) for name in ("exp", "log", "sin", "cos", "erf")},
+    # tl.floor takes a denormal for zero.
+    "floor": _function("floor", "tl.where(({0} < 0) & ({0} > -1), -1.0, tl.floor({0}))"),
     "abs": Operation("__builtin_fabs{f}({0})", "tl.abs({0})", torch.abs),
     "where": Operation("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", torch.where),
     "copy": Operation("{0}", "{0}", torch.clone),

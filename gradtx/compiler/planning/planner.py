@@ -224,7 +224,7 @@ class _Planner:
 
     def _without_gradient(self, node: Node) -> Node:
         """What `node` comes to for a member with no gradient, as far as selections decide it."""
-        if node.op == "present" or (node.op == "external" and node.attr == GRAD):
+        if node.op == "present" or (node.whole.op == "external" and node.whole.attr == GRAD):
             return node.graph.constant(0, torch.float32 if node.dtype.itemsize == 2 else node.dtype)
         if node.op == "and" and node.dtype == torch.bool:
             return next((arg for arg in map(self.without_gradient, node.args) if arg.equals(0)), node)

@@ -1,5 +1,6 @@
 """What a back end is: something that turns a plan's kernels into calls over one workspace."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
@@ -7,12 +8,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.compiler.codegen.printing import Printed, Tile
+from gradtx.compiler.codegen.printing import Extents, Printed
 from gradtx.compiler.planning.planner import Kernel, Pass, Plan, TileKernel
-from gradtx.compiler.runtime.tiling import Tiling
-from gradtx.compiler.runtime.workspace import Workspace
+from gradtx.compiler.runtime.tiling import Share, Tiling, view_extents
+from gradtx.compiler.runtime.workspace import Geometry, Workspace
 
 Launch: TypeAlias = Callable[[], object]
+Launches: TypeAlias = dict[Kernel | Pass, list[Launch]]  # For each kernel, and for the fold that ends each pass.
 
 
 class BackendError(RuntimeError):
@@ -25,27 +27,41 @@ class Backend(ABC):
     shortcoming: str | None = None  # What slows it down on this machine.
 
     @abstractmethod
-    def launches(self, workspace: Workspace) -> dict[Kernel | Pass, Launch]:
-        """A launch for each kernel, and for each pass that has partial reductions to fold."""
+    def launches(self, workspace: Workspace) -> Launches: ...
 
 
 class NativeBackend(Backend):
     """A back end that prints source and builds it."""
 
-    fold_width: int  # The most results that one job of the fold kernel gives.
     is_verified: bool
 
-    def __init__(self, plan: Plan) -> None:
-        self.printed = {kernel: self.print_kernel(kernel) for kernel in plan.kernels}
+    def __init__(self, plan: Plan, geometry: list[Geometry]) -> None:
+        self.shares: list[Share] = []
+        for kernel in plan.kernels:
+            if not isinstance(kernel, TileKernel):
+                self.shares.append(Share(kernel))
+                continue
+            sizes = view_extents(kernel, geometry[kernel.family].extents)
+            for block, members in self.blocks(kernel, sizes).items():
+                tiles = tuple((member, self.tile(kernel, block, sizes[member])) for member in members)
+                self.shares.append(Share(kernel, block, tiles))
+        self.printed = {(kernel, block): self.print_kernel(kernel, block) for kernel, block, _ in self.shares}
         self.build(list(self.printed.values()))
 
-    @staticmethod
     @abstractmethod
-    def tile(kernel: TileKernel) -> Tile: ...
+    def blocks(self, kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
+        """Sort members of these sizes by the shape of block that suits them. Each shape is a launch of its own."""
 
-    @staticmethod
     @abstractmethod
-    def print_kernel(kernel: Kernel) -> Printed: ...
+    def tile(self, kernel: TileKernel, block: Extents, size: Extents) -> Extents:
+        """The size of a member's tiles. Its columns must not depend on the member."""
+
+    @abstractmethod
+    def fold_width(self, results: int, depth: int) -> int:
+        """The most results that one job of the fold gives."""
+
+    @abstractmethod
+    def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed: ...
 
     @abstractmethod
     def build(self, kernels: list[Printed]) -> None: ...
@@ -61,17 +77,21 @@ class NativeBackend(Backend):
         """How many instances of a scalar kernel serve that many members."""
         return 1
 
-    def launches(self, workspace: Workspace) -> dict[Kernel | Pass, Launch]:
-        tiling = workspace.tiling = Tiling(workspace, self.tile)
-        launches: dict[Kernel | Pass, Launch] = {}
-        for kernel, printed in self.printed.items():
-            args = workspace.upload([tiling.address(operand, kernel) for operand in printed.operands], torch.int64)
+    def launches(self, workspace: Workspace, shares: list[Share] | None = None) -> Launches:
+        shares = shares or self.shares
+        tiling = workspace.tiling = Tiling(workspace, shares)
+        launches: Launches = {}
+        for index, (kernel, block, _) in enumerate(shares):
+            printed = self.printed[kernel, block]
+            args = workspace.upload([tiling.address(operand, index) for operand in printed.operands], torch.int64)
             if isinstance(kernel, TileKernel):
-                count, elements = tiling.count(kernel), sum(workspace.sizes(kernel.family, kernel.view.axes))
+                copies = math.prod(workspace.plan.trace.families[kernel.family].unrolled.values())
+                count, elements = tiling.count(index), copies * sum(workspace.sizes(kernel.family, kernel.view.axes))
             else:
                 count, elements = self.programs(max(len(workspace.extents[family]) for family in kernel.bodies)), 0
-            launches[kernel] = self.launcher(printed, args, count, elements)
+            launches.setdefault(kernel, []).append(self.launcher(printed, args, count, elements))
         for each in workspace.plan.passes:
             if jobs := tiling.fold_jobs(each, self.fold_width):
-                launches[each] = self.launcher(None, workspace.upload(jobs, torch.int64), len(jobs), 0)
+                partials = sum(job.depth * (job.end - job.first) for job in jobs)
+                launches[each] = [self.launcher(None, workspace.upload(jobs, torch.int64), len(jobs), partials)]
         return launches

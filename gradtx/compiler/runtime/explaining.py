@@ -29,7 +29,7 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
             )
             traffic = size(loads + targets)
             moved += traffic
-            if len(kernel.view.axes) == len(family.sizes):
+            if len(kernel.view.axes) + len(family.unrolled) == len(family.sizes):
                 described.append(
                     f"{len(family.members)} x {str(family.dtype).removeprefix('torch.')}; reads {_names(loads)}; "
                     f"writes {_names(targets)}; reductions: {len(kernel.body.reductions)}; {_bytes(traffic)}"
@@ -55,7 +55,7 @@ def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
 
 
 def _names(nodes: list[Node]) -> str:
-    names = [node.attr[-1] if node.op == "external" else "a temporary" for node in nodes if node.axes]
+    names = [node.whole.attr[-1] if node.whole.op == "external" else "a temporary" for node in nodes if node.axes]
     return ", ".join(dict.fromkeys(names)) or "nothing"
 
 

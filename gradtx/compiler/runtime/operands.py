@@ -43,10 +43,11 @@ class Operands:
                     self._gradients[spec.position] = node, member
         self._copied = self._misfits
 
-        stores = (
-            write.args for write in plan.trace.writes if write.args[0].op == "external" and not write.args[0].boxed
-        )
-        self._is_always_written = {target: plan.without_gradient(value) is not target for target, value in stores}
+        self._is_always_written: dict[Node, bool] = {}  # Or only when there is a gradient.
+        for target, value in (write.args for write in plan.trace.writes):
+            if target.whole.op == "external" and not target.boxed:
+                always = plan.without_gradient(value) is not target
+                self._is_always_written[target.whole] = always or self._is_always_written.get(target.whole, False)
         self.version_pairs = _indices(
             [
                 (spec.position, parameters.presence_position(None if always or node.family == SHARED else member))

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gradtx.compiler.ir.graph import SHARED, STORED
 from gradtx.compiler.planning.planner import Kernel, Pass, Plan, bodies
-from gradtx.compiler.runtime.backend import Backend, Launch
+from gradtx.compiler.runtime.backend import Backend, Launch, Launches
 from gradtx.compiler.runtime.explaining import explain
 from gradtx.compiler.runtime.fallbacks import Fallbacks
 from gradtx.compiler.runtime.operands import Operands
-from gradtx.compiler.runtime.workspace import Geometry, Workspace
+from gradtx.compiler.runtime.workspace import Workspace, geometry_of
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet, StepTensors
 
@@ -30,19 +30,14 @@ class Runner:
         self.plan, self.backend, self.device, groups = plan, backend, parameters.device, parameters.group_count
         families = plan.trace.families
         self._members = [[plan.trace.members[position] for position in family.members] for family in families]
-        geometry = [Geometry([families[SHARED].sizes], [families[SHARED].sizes], [groups])]
-        for family, own in zip(families[1:], self._members[1:], strict=True):
-            extents, whole = [member.param.local_shape for member in own], [member.param.shape for member in own]
-            if family.is_flat:
-                extents, whole = (_as_vectors(shapes, len(family.sizes)) for shapes in (extents, whole))
-            geometry.append(Geometry(extents, whole, [member.group for member in own]))
+        geometry = geometry_of(plan.trace, groups)
         self.workspace = Workspace(plan, geometry, self.device, row, row * (groups + 1) + inputs)
         needs_tensors = not backend.works_on_addresses or any(each.has_fallback for each in plan.passes)
         self._operands = Operands(self.workspace, parameters, needs_tensors or bool(plan.boxed_stores))
         self._fallbacks = Fallbacks(self.workspace, self._operands, collectives)
         self._collective_count = len(plan.trace.exchanges)
         launches = backend.launches(self.workspace)
-        self._launch_count = len(launches)
+        self._launch_count = sum(map(len, launches.values()))
         by_pass = [self._pass_actions(each, launches, collectives) for each in plan.passes]
         first_write = next(
             (index for index, each in enumerate(plan.passes) if any(map(_writes, each.kernels))), len(by_pass)
@@ -91,11 +86,11 @@ class Runner:
         self._operands.copy_back(tensors, copies)
         return self.workspace.metrics.clone()
 
-    def _pass_actions(self, each: Pass, launches: dict[Any, Launch], collectives: Collectives) -> list[Launch]:
+    def _pass_actions(self, each: Pass, launches: Launches, collectives: Collectives) -> list[Launch]:
         actions: list[Launch] = []
         if temporaries := self._fallbacks.temporaries(each):
             actions += [partial(self._fallbacks.allocate, temporaries), self.workspace.send]
-        actions += [launches[step] for step in (*each.kernels, each) if step in launches]
+        actions += [launch for step in (*each.kernels, each) for launch in launches.get(step, ())]
         actions += self._all_reduces(each, collectives)
         actions += [partial(self._fallbacks.call, call) for call in each.calls]
         if each.has_fallback:
@@ -133,7 +128,3 @@ def _all_reduce(
 
 def _writes(kernel: Kernel) -> bool:
     return any(target.op in STORED for body in bodies(kernel) for target, _ in body.stores)
-
-
-def _as_vectors(shapes: list[tuple[int, ...]], rank: int) -> list[tuple[int, ...]]:
-    return [(*[1] * (rank - 1), torch.Size(shape).numel()) for shape in shapes]

@@ -1,113 +1,155 @@
 """Cuts members into tiles, and lays out the partial results that tiles leave for the fold.
 
 Each tile writes its own partial results, and the fold adds them in a fixed order. So no result depends on the
-number of threads or on timing.
+number of threads or on timing. A result that one tile computes alone is written straight to its place.
 """
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.codegen.printing import Table, Tile
+from gradtx.compiler.codegen.printing import Extents, Table
 from gradtx.compiler.ir.graph import Node
 from gradtx.compiler.planning.planner import Kernel, Pass, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
 
 
+class Share(NamedTuple):
+    """One launch of a kernel."""
+
+    kernel: Kernel
+    block: Extents | None = None  # The shape of the elements that a back end takes at a time, if it has to know.
+    tiles: tuple[tuple[int, Extents], ...] = ()  # Each member that it serves, with the size of its tiles.
+
+
+class FoldJob(NamedTuple):
+    """Adds up, or takes the maximum of, the middle axis of an `(outer, depth, inner)` array for some results."""
+
+    partials: int
+    results: int
+    depth: int
+    inner: int
+    first: int
+    end: int
+    is_max: bool
+
+
 class _Partials(NamedTuple):
-    """One member's partial results for one reduction, as an array of shape `(outer, depth, inner)`."""
+    """One member's partial results for one reduction."""
 
     outer: int
     depth: int
     inner: int
 
 
-class _Grid(NamedTuple):
-    batch: int
-    rows: int
-    columns: int
-    row_tiles: int
-    column_tiles: int
-
-    @property
-    def tiles(self) -> int:
-        return self.batch * self.row_tiles * self.column_tiles
-
-    def partials(self, reduces: str) -> _Partials:
-        if reduces == "all":
-            return _Partials(1, self.tiles, 1)
-        if reduces == "rows":
-            return _Partials(self.batch, self.row_tiles, self.columns)
-        return _Partials(self.batch, self.column_tiles, self.rows)
-
-
 class Tiling:
-    def __init__(self, workspace: Workspace, tile: Callable[[TileKernel], Tile]) -> None:
+    def __init__(self, workspace: Workspace, shares: list[Share]) -> None:
         self.workspace = workspace
-        self._grids: dict[Kernel, list[_Grid]] = {}
-        self._partials: dict[Node, list[tuple[int, _Partials]]] = {}  # With their addresses.
-        self.tables: dict[object, Tensor] = {}
-        for kernel in workspace.plan.kernels:
+        self._counts: list[dict[int, int]] = []  # For each share, the number of tiles of each member.
+        self._shares = shares
+        shapes: dict[Node, dict[int, _Partials]] = {}
+        for kernel, _, tiles in shares:
+            self._counts.append({})
             if isinstance(kernel, ScalarKernel):
                 for family, body in kernel.bodies.items():
-                    for node, _ in body.reductions:
-                        self._allocate(node, [_Partials(1, len(workspace.extents[family]), 1)])
+                    shapes |= {
+                        node: {0: _Partials(1, len(workspace.extents[family]), 1)} for node, _ in body.reductions
+                    }
                 continue
-            rows, columns = tile(kernel)
-            sizes = zip(*(workspace.sizes(kernel.family, axes) for axes in kernel.view), strict=True)
-            grids = self._grids[kernel] = [_Grid(b, r, c, -(-r // rows), -(-c // columns)) for b, r, c in sizes]
-            for node, _ in kernel.body.reductions:
-                self._allocate(node, [grid.partials(kernel.view.reduces(node)) for grid in grids])
+            sizes = view_extents(kernel, workspace.extents[kernel.family])
+            for member, tile in tiles:
+                grid = tile_grid(sizes[member], tile)
+                self._counts[-1][member] = math.prod(grid)
+                for node, _ in kernel.body.reductions:
+                    shapes.setdefault(node, {})[member] = _partials(kernel.view.reduces(node), sizes[member], grid)
+        self._kept: list[Tensor] = []
+        self._partials = {node: self._allocate(node, by_member) for node, by_member in shapes.items()}
+        self._tables: dict[object, Tensor] = {}
 
-    def count(self, kernel: TileKernel) -> int:
-        return sum(grid.tiles for grid in self._grids[kernel])
+    def count(self, share: int) -> int:
+        return sum(self._counts[share].values())
 
-    def address(self, operand: Node | Table, kernel: Kernel) -> int:
+    def address(self, operand: Node | Table, share: int) -> int:
         if isinstance(operand, Node) or operand.kind == "present":
             return self.workspace.address(operand if isinstance(operand, Node) else operand.family)
-        if isinstance(operand.detail, Node) and not operand.detail.axes:
-            return self.tables[operand.detail].data_ptr()
-        tiles = tuple(grid.tiles for grid in self._grids[kernel]) if operand.kind.startswith("tile") else ()
-        if (operand, tiles) not in self.tables:
-            self.tables[operand, tiles] = self._table(operand, tiles)
-        return self.tables[operand, tiles].data_ptr()
+        if isinstance(operand.detail, Node) and operand.detail.op == "total":
+            return self._partials[operand.detail][0][0]
+        # Kernels that cut their members alike share their tables.
+        cuts = (self._shares[share].tiles, *self._counts[share].values()) if operand.kind.startswith("tile") else ()
+        key = operand, cuts
+        if key not in self._tables:
+            self._tables[key] = self._table(operand, share)
+        return self._tables[key].data_ptr()
 
-    def fold_jobs(self, each: Pass, width: int) -> list[tuple[int, ...]]:
-        """Rows of (partials, results, depth, inner, first result, end of results, whether it is a maximum)."""
-        jobs: list[tuple[int, ...]] = []
-        for node in each.reductions:
-            results = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
-            for address, (outer, depth, inner) in self._partials[node]:
-                count = outer * inner
-                for first in range(0, count, width):
-                    jobs.append(
-                        (address, results, depth, inner, first, min(count, first + width), node.attr[0] == "max")
-                    )
-                results += 8 * count
-        return jobs
+    def fold_jobs(self, each: Pass, width: Callable[[int, int], int]) -> list[FoldJob]:
+        """`width` gives the most results of one job, from their number and the depth."""
+        return [job for node in each.reductions if node in self._partials for job in self._jobs(node, width)]
 
-    def _allocate(self, node: Node, shapes: list[_Partials]) -> None:
-        starts = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-        block = self.tables[node] = torch.zeros(starts[-1], dtype=torch.float64, device=self.workspace.device)
-        base = block.data_ptr()
-        self._partials[node] = [(base + 8 * start, shape) for start, shape in zip(starts, shapes, strict=False)]
+    def _jobs(self, node: Node, width: Callable[[int, int], int]) -> Iterator[FoldJob]:
+        for (address, (outer, depth, inner)), results in zip(self._partials[node], self._results(node), strict=True):
+            count = outer * inner
+            for first in range(0, count, width(count, depth)) if count and depth != 1 else ():
+                end = min(count, first + width(count, depth))
+                yield FoldJob(address, results, depth, inner, first, end, node.attr[0] == "max")
 
-    def _table(self, table: Table, tiles: tuple[int, ...]) -> Tensor:
-        workspace, geometry = self.workspace, self.workspace.geometry[table.family]
+    def _results(self, node: Node) -> list[int]:
+        start = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
+        sizes = self.workspace.sizes(node.family, node.axes)
+        return [start + 8 * offset for offset in itertools.accumulate(sizes[:-1], initial=0)]
+
+    def _allocate(self, node: Node, by_member: dict[int, _Partials]) -> list[tuple[int, _Partials]]:
+        """Each member's partial results, with their address."""
+        shapes = [shape for _, shape in sorted(by_member.items())]
+        starts = list(itertools.accumulate((math.prod(shape) * (shape.depth != 1) for shape in shapes), initial=0))
+        self._kept.append(torch.zeros(starts[-1], dtype=torch.float64, device=self.workspace.device))
+        base = self._kept[-1].data_ptr()
+        return [
+            (results if shape.depth == 1 else base + 8 * start, shape)
+            for shape, start, results in zip(shapes, starts, self._results(node), strict=False)
+        ]
+
+    def _table(self, table: Table, share: int) -> Tensor:
+        geometry, counts = self.workspace.geometry[table.family], self._counts[share]
         if table.kind == "tile_member":
-            return workspace.upload([member for member, count in enumerate(tiles) for _ in range(count)], torch.int32)
-        if table.kind == "tile_index":
-            return workspace.upload([index for count in tiles for index in range(count)], torch.int32)
-        if isinstance(table.detail, Node):
+            members, repeats = (
+                torch.tensor(list(each), dtype=torch.int32, device="cpu") for each in (counts, counts.values())
+            )
+            return members.repeat_interleave(repeats).to(self.workspace.device)
+        if table.kind.startswith("tile"):
+            firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
+            sizes = (
+                {member: tile[table.detail] for member, tile in self._shares[share].tiles}
+                if isinstance(table.detail, int)
+                else firsts
+            )
+            values = [sizes.get(member, 0) for member in range(len(geometry.extents))]
+        elif isinstance(table.detail, Node):
             values = [address for address, _ in self._partials[table.detail]]
         elif isinstance(table.detail, int):
             values = [extent[table.detail] for extent in geometry.extents]
         elif table.kind == "group":
-            values = [workspace.row * group for group in geometry.groups]
+            values = [self.workspace.row * group for group in geometry.groups]
         else:
             values = [len(geometry.extents)]
-        return workspace.upload(values, torch.int64)
+        return self.workspace.upload(values, torch.int64)
+
+
+def view_extents(kernel: TileKernel, extents: list[tuple[int, ...]]) -> list[Extents]:
+    """Each member's size as the kernel sees it."""
+    return [Extents(*(math.prod(extent[axis] for axis in axes) for axes in kernel.view)) for extent in extents]
+
+
+def tile_grid(size: Extents, tile: Extents) -> Extents:
+    return Extents(*(-(-whole // part) for whole, part in zip(size, tile, strict=True)))
+
+
+def _partials(reduces: str, size: Extents, grid: Extents) -> _Partials:
+    if reduces == "all":
+        return _Partials(1, math.prod(grid), 1)
+    if reduces == "rows":
+        return _Partials(size.batch, grid.rows, size.columns)
+    return _Partials(size.batch, grid.columns, size.rows)

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradtx.compiler.codegen.printing import is_indirect
 from gradtx.compiler.ir.graph import SHARED, STORED, Node
 from gradtx.compiler.planning.planner import Plan, bodies
+from gradtx.compiler.tracing.tracer import Trace
 from gradtx.tensors.axes import Axes
 
 
@@ -24,6 +25,19 @@ class Geometry:
     extents: list[tuple[int, ...]]  # On this rank.
     whole_extents: list[tuple[int, ...]]
     groups: list[int]
+
+
+def geometry_of(trace: Trace, groups: int) -> list[Geometry]:
+    """For each family. The shared one's numbers follow those of the last param group."""
+    shared = trace.families[SHARED].sizes
+    geometry = [Geometry([shared], [shared], [groups])]
+    for family in trace.families[1:]:
+        members = [trace.members[position] for position in family.members]
+        shapes = [[member.param.local_shape for member in members], [member.param.shape for member in members]]
+        if family.is_flat:
+            shapes = [[(*[1] * (len(family.sizes) - 1), math.prod(shape)) for shape in each] for each in shapes]
+        geometry.append(Geometry(shapes[0], shapes[1], [member.group for member in members]))
+    return geometry
 
 
 class Workspace:
@@ -43,7 +57,7 @@ class Workspace:
         ]
         touched += [each.reductions for each in plan.passes] + [list(call.args) for call in plan.calls]
         touched += [[arg for store in plan.boxed_stores for arg in store]]
-        self.nodes = _unboxed([node for nodes in touched for node in nodes])
+        self.nodes = _unboxed([node.whole for nodes in touched for node in nodes])
 
         # A number stands for a family's flags. What the caller's tensors decide comes first, to be filled in one go.
         self.given: list[Node | int] = [*range(len(geometry)), *(node for node in self.nodes if node.op == "external")]
@@ -149,8 +163,8 @@ class Workspace:
             return torch.stack(
                 [self.numbers[self.row * group + node.attr] for group in self.geometry[node.family].groups]
             )
-        if node.op == "external":
-            return torch.stack([tensor.reshape(()) for tensor in self.tensors[node]])
+        if node.whole.op == "external":
+            return torch.stack([self.read(node, member) for member in range(len(self.extents[node.family]))])
         return self.scalars[node]
 
     def read(self, node: Node, member: int) -> Tensor:
@@ -162,9 +176,10 @@ class Workspace:
             return self.numbers[self.row * self.geometry[node.family].groups[member] + node.attr]
         if not is_indirect(node):
             return self.scalars[node][member]
-        tensor: Tensor = self.tensors[node][member]
+        tensor, (block, offset, stride) = self.tensors[node.whole][member], node.part
         shape = [self.extents[node.family][member][axis] for axis in node.axes]
-        return tensor.as_strided((math.prod(shape),), (1,)).view(shape)
+        start = int(tensor.storage_offset()) + block * math.prod(shape) * stride + offset
+        return tensor.as_strided((math.prod(shape),), (stride,), start).view(shape)
 
     def _allocate(self) -> None:
         reductions = [node for node in self.nodes if node.op in ("reduce", "total")]

@@ -32,6 +32,8 @@ class Family:
     entries: tuple[Entry, ...]
     members: list[int] = field(default_factory=list)
     is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
+    # Axes that no node has, with the size that all members give them.
+    unrolled: dict[int, int] = field(default_factory=dict)
 
 
 def shared_family(shared: StateSpec) -> Family:

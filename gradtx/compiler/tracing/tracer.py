@@ -12,6 +12,7 @@ from gradtx.compiler.tracing.families import Family, parameter_families, shared_
 from gradtx.compiler.tracing.recorder import Recorder
 from gradtx.compiler.tracing.rule_recording import record_rule
 from gradtx.compiler.tracing.torch_calls import Boxed, TorchCall, call_result, call_rule, node_of
+from gradtx.compiler.tracing.unrolling import split_by_short_axes, unroll
 from gradtx.core.engine import Exchange, Host, Leaf, State, Step
 from gradtx.core.invocation import Invocation, MutationError, Result
 from gradtx.core.layout import Layout
@@ -34,7 +35,7 @@ class Trace:
 def trace(
     layout: Layout, parameters: ParameterSet, members: list[Member], inputs: Sequence[str], exchange: Exchange | None
 ) -> Trace:
-    """Trace once for each rank of tensor, and again if some ranks turn out to need the same kernels."""
+    """Trace once for each rank of tensor, and again if some ranks need the same kernels, or some shapes their own."""
     families = [shared_family(parameters.shared), *parameter_families(layout, members)]
     tracer = _Tracer(layout, parameters, families, members, exchange)
     traced = tracer.run(inputs)
@@ -45,9 +46,18 @@ def trace(
         first = merged.setdefault((family.route, signature) if family.is_flat else index, family)
         if first is not family:
             first.members = sorted(first.members + family.members)
-    if len(merged) == len(families) - 1:
-        return traced
-    return _Tracer(layout, parameters, [families[SHARED], *merged.values()], members, exchange).run(inputs)
+    final = [families[SHARED]]
+    for family in merged.values():
+        index = families.index(family)
+        final += [family] if family.is_flat else split_by_short_axes(tracer.graph, index, family, members)
+    is_unrolled = any(family.unrolled for family in final)
+    if is_unrolled or len(final) != len(families):
+        traced = _Tracer(layout, parameters, final, members, exchange).run(inputs)
+    if is_unrolled:
+        copies = unroll([*traced.writes, *traced.exchanges], final)
+        writes, exchanges = copies[: len(traced.writes)], copies[len(traced.writes) :]
+        traced.writes, traced.exchanges = ([node for each in some for node in each] for some in (writes, exchanges))
+    return traced
 
 
 def _flat_signature(graph: Graph, family: int, rank: int) -> Hashable | None:
