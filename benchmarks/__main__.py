@@ -2,14 +2,17 @@
 
 import argparse
 import math
+import multiprocessing
 import platform
 import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
-from benchmarks.candidates import BASELINE
-from benchmarks.cases import CASES
+from benchmarks.candidates import SLOW_PEERS
+from benchmarks.cases import CASES, Case
 from benchmarks.cold_start import first_steps
 from benchmarks.measuring import DEVICE, Measured, measure
 
@@ -29,7 +32,7 @@ def table(results: list[Measured]) -> str:
     ]
     for name, (low, median, high), seconds, memory, first in results:
         lines.append(
-            f"| {name} | {median:.2f} | {low:.2f}-{high:.2f} | {1e3 * seconds:.1f} | {memory / 1e6:.1f} | {first:.1f} |"
+            f"| {name} | {median:.2f} | {low:.2f}-{high:.2f} | {1e3 * seconds:.2f} | {memory / 1e6:.1f} | {first:.1f} |"
         )
     return "\n".join(lines)
 
@@ -37,7 +40,7 @@ def table(results: list[Measured]) -> str:
 def plot(results: list[Measured], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = sorted(results, key=lambda each: -each.quartiles[1])
+    baseline, results = results[0].name, sorted(results, key=lambda each: -each.quartiles[1])
     low, median, high = torch.tensor([each.quartiles for each in results]).T
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
@@ -48,9 +51,18 @@ def plot(results: list[Measured], title: str, path: Path) -> None:
     axes.bar_label(bars, [f"{value:.2f}" for value in median], padding=4)
     axes.axvline(1, color="gray", linewidth=0.8, linestyle=":", zorder=0)
     axes.margins(x=0.1)
-    axes.set(xlabel=f"step time, as a ratio to {BASELINE}")
+    axes.set(xlabel=f"step time, as a ratio to {baseline}")
     figure.suptitle(title)
     figure.savefig(path, dpi=110)
+
+
+def measure_apart(case: Case, names: list[str], rounds: int) -> tuple[list[Measured], dict[str, str]]:
+    """In a process of its own, so that no case inherits another's heap, process group or crash."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(measure, case, names, rounds).result()
+        except Exception as error:
+            return [], {"the whole case": f"it FAILED with {error!r:.300}"}
 
 
 def main() -> None:
@@ -59,6 +71,7 @@ def main() -> None:
     parser.add_argument(
         "--only", metavar="REGEX", default="", help="time only the baseline and the matching candidates"
     )
+    parser.add_argument("--slow-peers", action="store_true", help="also time the peers that take a minute to build")
     parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the first case")
     parser.add_argument(
@@ -68,20 +81,23 @@ def main() -> None:
     if args.rounds is not None and args.rounds < 2:
         parser.error("--rounds must be at least 2")
     print(f"{hardware()}; torch {torch.__version__}")
+    has_failed = False
     for key in args.cases:
         case = CASES[key]
-        names = [name for name in case.candidates if name == BASELINE or re.search(args.only, name)]
-        results = measure(case, names, args.rounds or case.rounds)
-        print(
-            f"\n### {case.title}: {4e-6 * sum(map(math.prod, case.shapes)):.1f} MB of parameters\n\n{table(results)}",
-            flush=True,
-        )
-        if args.plot and key == args.cases[0]:
+        baseline, *others = (name for name in case.candidates if args.slow_peers or name not in SLOW_PEERS)
+        names = [baseline, *(name for name in others if re.search(args.only, name))]
+        results, left_out = measure_apart(case, names, args.rounds or case.rounds)
+        has_failed |= any("FAILED" in reason for reason in left_out.values())
+        megabytes = 4e-6 * sum(map(math.prod, case.shapes))
+        notes = "".join(f"\n\nLeft out: {name}, because {reason}" for name, reason in left_out.items())
+        print(f"\n### {case.title}: {megabytes:.1f} MB of parameters\n\n{table(results)}{notes}", flush=True)
+        if args.plot and results and key == args.cases[0]:
             plot(results, f"{case.title} on {hardware()}", args.plot)
     if args.cold_start:
         print("\n| First step of the full stack | Time |\n|---|---|")
         for name, result in first_steps(args.cold_start).items():
             print(f"| {name} | {result} |")
+    sys.exit(has_failed)
 
 
 main()

@@ -1,5 +1,6 @@
 """The optimizers that are timed. Each is built over parameters that all of them share, to save memory."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,15 @@ import torch
 from torch import Tensor
 
 import gradtx as gx
+from benchmarks.sharded import model_over
 from benchmarks.streaming import streaming_step
 
 LR = 3e-4
 BASELINE, FULL_STACK, STREAM = "torch fused AdamW + clip", "gradtx full stack", "loop that only streams the bytes"
+ADAFACTORS = "gradtx Adafactor", "transformers Adafactor"
+HOSTS = "gradtx full stack, plain tensors", "gradtx full stack, FSDP2"
+# Each takes a minute to build.
+SLOW_PEERS = "torch.compile(AdamW.step) + clip", "HeavyBall AdamW + clip", "DeepSpeed CPUAdam, no clip"
 
 
 class Candidate(NamedTuple):
@@ -36,16 +42,32 @@ def _ours(tx: gx.Transform, dtype: torch.dtype = torch.float32) -> "Builder":
     def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         if dtype != torch.float32:
             params = [param.detach().to(dtype).requires_grad_() for param in params]
-        opt = gx.Optimizer(params, tx, compile=True)
-        inputs = {"loss": torch.ones((), device=params[0].device)} if "loss" in opt.inputs else {}
-
-        def check() -> None:
-            if opt.metrics["skipped"]:
-                raise RuntimeError("A skipped step was timed.")
-
-        return Candidate(lambda: opt.step(None, **inputs), _fresh(params, grads), check)
+        return _stepping(gx.Optimizer(params, tx, compile=True), params[0].device, _fresh(params, grads))
 
     return build
+
+
+def _in_a_model(is_sharded: bool) -> "Builder":
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        own, backward = model_over(params, is_sharded)
+        opt = gx.Optimizer(own, full_stack(), compile=True, replica_group=None if is_sharded else False)
+        return _stepping(opt, params[0].device, backward)
+
+    return build
+
+
+def _stepping(opt: Any, device: torch.device, prepare: Callable[[], None]) -> Candidate:
+    inputs = {"loss": torch.ones((), device=device)} if "loss" in opt.inputs else {}
+
+    def check() -> None:
+        if opt.metrics["skipped"]:
+            raise RuntimeError("A skipped step was timed.")
+
+    return Candidate(lambda: opt.step(None, **inputs), prepare, check)
+
+
+def _clipped(tx: gx.Transform) -> gx.Transform:
+    return gx.chain(gx.clip_by_global_norm(1.0), tx)
 
 
 def _peer(make: Callable[[list[Tensor]], Any], clip: bool = True, compile: bool = False) -> "Builder":
@@ -76,6 +98,14 @@ def _heavyball(params: list[Tensor]) -> Any:
     return heavyball.AdamW(params, LR, weight_decay=0.01)
 
 
+def _cpu_adam(params: list[Tensor]) -> Any:
+    if params[0].is_cuda:
+        raise ImportError("it steps only tensors on the CPU")
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return DeepSpeedCPUAdam(params, LR, weight_decay=0.01)
+
+
 def _adafactor(params: list[Tensor]) -> Any:
     from transformers.optimization import Adafactor
 
@@ -83,6 +113,7 @@ def _adafactor(params: list[Tensor]) -> Any:
 
 
 def _optax(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the GPU's memory.
     import jax
     import optax
 
@@ -121,13 +152,21 @@ CANDIDATES: dict[str, Builder] = {
     FULL_STACK: _ours(full_stack()),
     STREAM: _stream,
     "gradtx full stack, bf16 with Kahan": _ours(full_stack(), torch.bfloat16),
-    "gradtx clip + StableAdamW": _ours(gx.chain(gx.clip_by_global_norm(1.0), gx.stable_adamw(LR))),
-    "gradtx Adafactor": _ours(gx.adafactor()),
+    "gradtx clip + AdamW, fp16 with Kahan": _ours(_clipped(gx.adamw(LR)), torch.float16),
+    "gradtx clip + AdamW, bf16 weights and state": _ours(
+        _clipped(gx.adamw(LR, state_dtype=torch.bfloat16)), torch.bfloat16
+    ),
+    "gradtx clip + StableAdamW": _ours(_clipped(gx.stable_adamw(LR))),
+    "gradtx AdamW, no clip": _ours(gx.adamw(LR)),
+    ADAFACTORS[0]: _ours(gx.adafactor()),
+    HOSTS[0]: _in_a_model(is_sharded=False),
+    HOSTS[1]: _in_a_model(is_sharded=True),
     "torch fused AdamW, no clip": _peer(lambda params: torch.optim.AdamW(params, LR, fused=True), clip=False),
     "torch foreach AdamW + clip": _peer(lambda params: torch.optim.AdamW(params, LR, foreach=True)),
-    "torch.compile(AdamW.step) + clip": _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
     "optimi StableAdamW + clip": _peer(_optimi),
-    "HeavyBall AdamW + clip": _peer(_heavyball),
     "Optax AdamW + clip, under jit": _optax,
-    "transformers Adafactor": _peer(_adafactor, clip=False),
+    ADAFACTORS[1]: _peer(_adafactor, clip=False),
+    SLOW_PEERS[0]: _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
+    SLOW_PEERS[1]: _peer(_heavyball),
+    SLOW_PEERS[2]: _peer(_cpu_adam, clip=False),
 }

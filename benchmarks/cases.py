@@ -3,37 +3,28 @@
 import random
 from typing import NamedTuple
 
-from benchmarks.candidates import BASELINE, CANDIDATES, FULL_STACK, STREAM
-
-Shapes = list[tuple[int, ...]]
+from benchmarks.candidates import ADAFACTORS, BASELINE, CANDIDATES, FULL_STACK, HOSTS, STREAM
+from benchmarks.shapes import Shapes, gpt2_small, lora, resnet50
 
 
 class Case(NamedTuple):
     title: str
     shapes: Shapes
-    candidates: list[str]
+    candidates: list[str]  # The others are compared with the first.
     rounds: int
 
 
-def gpt2_small(width: int = 768) -> Shapes:
-    def linear(inputs: int, outputs: int) -> Shapes:
-        return [(inputs, outputs), (outputs,)]
-
-    norm: Shapes = [(width,), (width,)]
-    attention, mlp = (
-        linear(width, 3 * width) + linear(width, width),
-        linear(width, 4 * width) + linear(4 * width, width),
-    )
-    return [(50257, width), (1024, width), *(norm + attention + norm + mlp) * 12, *norm]
-
-
-_FEW = [BASELINE, FULL_STACK, STREAM]
+_FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
 _RAGGED = random.Random(0)
 
 CASES = {
-    "gpt2": Case("GPT-2 small", gpt2_small(), list(CANDIDATES), 11),
+    "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in HOSTS], 11),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 61),
     "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 61),
+    "resnet50": Case("ResNet-50", resnet50(), _FACTORED, 21),
+    "lora8": Case("LoRA of rank 8", lora(8), _FACTORED, 21),
+    "lora16": Case("LoRA of rank 16", lora(16), _FACTORED, 21),
+    "fsdp2": Case("The host's time: GPT-2's 148 tensors at a width of 8", gpt2_small(8, 8, 8), list(HOSTS), 201),
     "10000x4k": Case("10,000 tensors of 4,096", [(4096,)] * 10_000, _FEW, 21),
     "1000x40k": Case("1,000 tensors of 40,960", [(40_960,)] * 1000, _FEW, 21),
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),

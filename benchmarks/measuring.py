@@ -6,15 +6,18 @@ import re
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.candidates import BASELINE, CANDIDATES, Candidate
-from benchmarks.cases import Case, Shapes
+from benchmarks.candidates import CANDIDATES, Candidate
+from benchmarks.cases import Case
+from benchmarks.shapes import Shapes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -33,18 +36,25 @@ def tensors(shapes: Shapes) -> tuple[list[Tensor], list[Tensor]]:
     return params, [torch.randn_like(param) for param in params]
 
 
-def measure(case: Case, names: list[str], rounds: int) -> list[Measured]:
+def measure(case: Case, names: list[str], rounds: int) -> tuple[list[Measured], dict[str, str]]:
+    """The figures, as ratios to the first candidate's, and why each candidate that has none was left out."""
     params, grads = tensors(case.shapes)
-    candidates, first_steps = {}, {}
+    candidates, first_steps, left_out = {}, {}, {}
     for name in names:
         print(f"{case.title}: starting {name}", file=sys.stderr)
         try:
-            candidates[name] = CANDIDATES[name](params, grads)
+            with redirect_stdout(sys.stderr):
+                candidate = CANDIDATES[name](params, grads)
+                first_steps[name] = _run(candidate, timed)
+                _run(candidate, timed)
+            candidates[name] = candidate
         except ImportError as error:
-            print(f"  left out: {error}", file=sys.stderr)
-            continue
-        first_steps[name] = _run(candidates[name], timed)
-        _run(candidates[name], timed)
+            left_out[name] = str(error)
+        except Exception as error:  # The others' figures are still worth having.
+            traceback.print_exc()
+            left_out[name] = f"it FAILED with {error!r:.300}"
+    if names[0] in left_out:
+        return [], left_out
     times: dict[str, list[float]] = {name: [] for name in candidates}
     for index in range(rounds):
         order = list(candidates)
@@ -53,13 +63,13 @@ def measure(case: Case, names: list[str], rounds: int) -> list[Measured]:
     return [
         Measured(
             name,
-            statistics.quantiles([own / base for own, base in zip(times[name], times[BASELINE], strict=True)], n=4),
+            statistics.quantiles([own / base for own, base in zip(times[name], times[names[0]], strict=True)], n=4),
             statistics.median(times[name]),
             _run(candidate, _peak_extra_bytes),
             first_steps[name],
         )
         for name, candidate in candidates.items()
-    ]
+    ], left_out
 
 
 def timed(step: Callable[[], object]) -> float:

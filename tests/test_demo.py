@@ -39,4 +39,4 @@ def test_wheel_holds_just_the_two_typed_packages(tmp_path):
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"gradtx", "gradtx_adapters"}
-    assert {"gradtx/py.typed", "gradtx_adapters/py.typed"} <= set(names)
+    assert {"gradtx/py.typed", "gradtx_adapters/py.typed", "gradtx/execution/native_check.cpp"} <= set(names)

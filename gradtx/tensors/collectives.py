@@ -30,7 +30,7 @@ class Collectives:
         self._replica_groups: list[dist.ProcessGroup] = []
         self._parameters: ParameterSet | None = None
         self._shared_members: dict[dist.ProcessGroup, list[Member]] = {}
-        self._has_gradient: list[bool] | None = None
+        self._absent: set[int] | None = None
         self._asked: set[dist.ProcessGroup] = set()
         self._alarm: Tensor | None = None
         self._late_alarm: Callable[[], bool] | None = None
@@ -42,10 +42,10 @@ class Collectives:
     def start_step(self, parameters: ParameterSet, grads: Sequence[Tensor | None] | None) -> None:
         """Without `grads`, collectives carry nothing more."""
         is_distributed = dist.is_available() and dist.is_initialized()
-        has_gradient = [grad is not None for grad in grads] if grads is not None and is_distributed else None
+        absent = {at for at, grad in enumerate(grads) if grad is None} if grads is not None and is_distributed else None
         if parameters is not self._parameters:
             self._parameters, self._shared_members = parameters, {}
-        self._has_gradient, self._asked, self._alarm = has_gradient, set(), None
+        self._absent, self._asked, self._alarm = absent, set(), None
 
     def check_before_writing(self) -> None:
         """An alarm on a device is read a step later, since reading it now would wait."""
@@ -53,7 +53,7 @@ class Collectives:
             raise Disagreement("Nothing was changed.")
 
     def end_step(self) -> None:
-        alarm, self._alarm, self._has_gradient = self._alarm, None, None
+        alarm, self._alarm, self._absent = self._alarm, None, None
         if alarm is not None and not (alarm.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._late_alarm = _read_later(alarm)
 
@@ -99,12 +99,13 @@ class Collectives:
         return rows[:, :length]
 
     def _rider(self, group: dist.ProcessGroup, device: torch.device) -> Tensor | None:
-        if self._has_gradient is None or group in self._asked or wide_dtype(device) != torch.float64:
+        if self._absent is None or group in self._asked or wide_dtype(device) != torch.float64:
             return None
         self._asked.add(group)
-        present = bytes(self._has_gradient[member.param.position] for member in self._shared_with(group))
+        shared = self._shared_with(group) if self._absent else ()
+        absent = [index for index, member in enumerate(shared) if member.param.position in self._absent]
         # 32 bits add up exactly in float64, over any number of ranks.
-        digest = int.from_bytes(hashlib.blake2b(present, digest_size=4).digest())
+        digest = int.from_bytes(hashlib.blake2b(repr(absent).encode(), digest_size=4).digest()) if absent else 0
         rider = torch.full((2,), digest, dtype=torch.float64, device=device)
         rider[1].zero_() if self._alarm is None else rider[1].copy_(self._alarm)
         return rider
