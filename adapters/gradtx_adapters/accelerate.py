@@ -1,5 +1,8 @@
 """Glue for Hugging Face's accelerate."""
 
+import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from accelerate import Accelerator
@@ -41,27 +44,45 @@ def attach(
     if inner is optimizer:
         raise TypeError("attach takes the optimizer that accelerator.prepare returned, not the one that it was given.")
     glue = Glue(inner, accelerator.unwrap_model(model).named_parameters(), prefix, patience)
-    losses: list[Tensor] = []
-    backward, clip_grad_norm, step = accelerator.backward, accelerator.clip_grad_norm_, optimizer.step
+    step = optimizer.step = _Step(accelerator, glue, optimizer.step, log_every)
+    # The accelerator may outlive the optimizer, as after `free_memory()`.
+    _watch(accelerator, weakref.ref(step))
+    return inner
+
+
+class _Step:
+    """Takes the place of the wrapper's `step`."""
+
+    def __init__(self, accelerator: Accelerator, glue: Glue, step: Callable[..., Any], log_every: int) -> None:
+        # A scheduler that was built on the wrapper marks its step, and complains if the mark is gone.
+        vars(self).update(getattr(step, "__dict__", {}))
+        self.accelerator, self.glue, self.log_every = accelerator, glue, log_every
+        self.losses: list[Tensor] = []
+        # A method holds its wrapper, which would make a cycle.
+        self._step: Callable[[], Any] = weakref.WeakMethod(step) if inspect.ismethod(step) else lambda: step
+
+    def __call__(self, closure: Any = None) -> None:
+        counter = self.glue.counter
+        before = counter.steps
+        if self.accelerator.sync_gradients:
+            self.glue.give_loss(self.losses, are_shares=False)
+        self._step()(closure)
+        if counter.steps > before and counter.steps % self.log_every == 0:
+            self.accelerator.log(self.glue.metrics(), step=None)
+
+
+def _watch(accelerator: Accelerator, find_step: Callable[[], _Step | None]) -> None:
+    backward, clip_grad_norm = accelerator.backward, accelerator.clip_grad_norm_
 
     def keep_loss(loss: Tensor, **kwargs: Any) -> None:
-        losses.append(loss.detach())
+        if step := find_step():
+            step.losses.append(loss.detach())
         backward(loss, **kwargs)
 
     def clip_with_warning(*args: Any, **kwargs: Any) -> Any:
-        glue.warn_of_clipping("Remove the call to clip_grad_norm_")
+        if step := find_step():
+            step.glue.warn_of_clipping("Remove the call to clip_grad_norm_")
         accelerator.clip_grad_norm_ = clip_grad_norm
         return clip_grad_norm(*args, **kwargs)
 
-    def step_with_loss(closure: Any = None) -> None:
-        before = glue.steps
-        if accelerator.sync_gradients:
-            glue.give_loss(losses, are_shares=False)
-        step(closure)
-        if glue.steps > before and glue.steps % log_every == 0:
-            accelerator.log(glue.metrics(), step=None)
-
-    # A scheduler that was built on the wrapper marks its step, and complains if the mark is gone.
-    vars(step_with_loss).update(getattr(step, "__dict__", {}))
-    accelerator.backward, accelerator.clip_grad_norm_, optimizer.step = keep_loss, clip_with_warning, step_with_loss
-    return inner
+    accelerator.backward, accelerator.clip_grad_norm_ = keep_loss, clip_with_warning

@@ -32,19 +32,42 @@ def require(optimizer: Any) -> Optimizer:
     return found
 
 
+class SkipCounter:
+    """A hook that counts steps, and warns of a long run of skips. It must not hold the optimizer, which holds it."""
+
+    def __init__(self, patience: int) -> None:
+        check_count("patience", patience, 1)
+        self.patience, self.steps = patience, 0
+        self._run: Tensor | float = 0.0
+        self._longest_run: Tensor | None = None
+
+    def __call__(self, optimizer: Any, *_: object) -> None:
+        self.steps += 1
+        self._run = run = (self._run + 1) * optimizer.metrics["skipped"]
+        self._longest_run = run if self._longest_run is None else torch.maximum(run, self._longest_run)
+        if self.steps % self.patience == 0:
+            self.check()
+
+    def check(self) -> None:
+        """It waits for the device, so it runs only now and then."""
+        longest, self._longest_run = self._longest_run, None
+        if longest is not None and longest >= self.patience:
+            warnings.warn(
+                f"The optimizer skipped {int(longest)} steps in a row, so the model is not learning. Look for NaN "
+                "gradients or for a change in the data.",
+                stacklevel=2,
+            )
+
+
 class Glue:
     """Ties one optimizer to a loop that calls a bare `step()`."""
 
     def __init__(self, optimizer: Optimizer, names: Iterable[tuple[str, Tensor]], prefix: str, patience: int) -> None:
-        check_count("patience", patience, 1)
-        self.optimizer, self.prefix, self.patience = optimizer, prefix, patience
+        self.optimizer, self.prefix, self.counter = optimizer, prefix, SkipCounter(patience)
         optimizer.name_parameters(names)
         # Each step's loss replaces the last one's, so the framework's own unscaling and clipping can stay.
         optimizer._step_supports_amp_scaling = False
-        self.steps = 0
-        self._run: Tensor | float = 0.0
-        self._longest_run: Tensor | None = None
-        self._hook = optimizer.register_step_post_hook(self._count_skips)
+        self._hook = optimizer.register_step_post_hook(self.counter)
 
     def give_loss(self, microbatch_losses: list[Tensor], *, are_shares: bool) -> None:
         """Hand over the step's loss, which is the sum of shares or else the mean, and empty the list."""
@@ -54,7 +77,7 @@ class Glue:
         microbatch_losses.clear()
 
     def metrics(self) -> dict[str, float]:
-        self.check_skips()
+        self.counter.check()
         return {self.prefix + name: value for name, value in self.optimizer.metrics.as_floats().items()}
 
     def warn_of_clipping(self, how_to_stop: str) -> None:
@@ -65,24 +88,7 @@ class Glue:
                 stacklevel=3,
             )
 
-    def check_skips(self) -> None:
-        """It waits for the device, so it runs only now and then."""
-        longest, self._longest_run = self._longest_run, None
-        if longest is not None and longest >= self.patience:
-            warnings.warn(
-                f"The optimizer skipped {int(longest)} steps in a row, so the model is not learning. Look for NaN "
-                "gradients or for a change in the data.",
-                stacklevel=2,
-            )
-
     def close(self) -> None:
-        self.check_skips()
+        self.counter.check()
         self._hook.remove()
         self.optimizer._step_supports_amp_scaling = bool(self.optimizer.inputs)
-
-    def _count_skips(self, *_: object) -> None:
-        self.steps += 1
-        self._run = run = (self._run + 1) * self.optimizer.metrics["skipped"]
-        self._longest_run = run if self._longest_run is None else torch.maximum(run, self._longest_run)
-        if self.steps % self.patience == 0:
-            self.check_skips()

@@ -18,11 +18,7 @@ from tests.support.runs import assert_close, assert_same_bits
 
 STEPS, RESUME, SPIKE, MICROBATCHES = 12, 8, 9, 2
 
-
-@pytest.fixture(autouse=True)
-def _no_state_from_another_accelerator():
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def guarded():

@@ -13,6 +13,7 @@ import gradtx as gx
 from gradtx import toolchain
 from gradtx.compiler.backends import cpp_backend
 from gradtx.compiler.planning.planner import TileKernel
+from gradtx.execution import inspecting
 from gradtx.testing import LAWS, chains, examples
 from tests.support.runs import Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
 from tests.support.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, UNFUSABLE, all_of, rule
@@ -262,6 +263,7 @@ def test_autograd_notices_a_stale_graph_but_only_of_what_changed(compile):
 
 def test_no_name_reaches_the_source(monkeypatch):
     sources = []
+    monkeypatch.setattr(inspecting, "NATIVE_FROM", 10**9)
     monkeypatch.setattr(toolchain, "_digest", lambda content: sources.append(content) or "0")
     monkeypatch.setattr(cpp_backend.CppBackend, "mark_verified", lambda self: None)
     tx = gx.chain(

@@ -1,8 +1,10 @@
 """Whatever goes wrong around the C++ compiler and its cache, the step is right."""
 
+import shlex
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 import gradtx as gx
 from gradtx import toolchain
 from gradtx.compiler.ir import operations
+from gradtx.execution import inspecting
 from tests.support.runs import Run, assert_close
 
 STEP = """
@@ -25,6 +28,7 @@ torch.testing.assert_close(p, torch.full((3,), 0.9))
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADTX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(toolchain, "_loaded", {})
+    monkeypatch.setattr(inspecting, "NATIVE_FROM", 10**9)
     return tmp_path / "cache"
 
 
@@ -81,6 +85,29 @@ def test_failing_compiler(tmp_path, monkeypatch, script):
     assert_eager_with_one_warning("out of order" if "echo" in script else "compiler .* failed")
 
 
+def test_cxx_with_an_unbalanced_quote(monkeypatch):
+    monkeypatch.setenv("CXX", '"g++')
+    assert_eager_with_one_warning("CXX is .* no command")
+
+
+def test_compiler_without_openmp_works_and_says_so(tmp_path, monkeypatch):
+    script = f'case " $* " in *" -fopenmp "*) exit 1;; esac\nexec {shlex.join(toolchain._find_compiler())} "$@"'
+    (tmp_path / "cxx").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "cxx").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
+    torch.set_num_threads(2)
+    with pytest.warns(RuntimeWarning, match="one thread"):
+        assert "no OpenMP" in step(True)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_a_loaded_library_keeps_its_file():
+    step(True)
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/library.so" in line]
+    assert mapped
+    assert not any(line.endswith("(deleted)") for line in mapped)
+
+
 def test_probe_catches_a_wrong_kernel_and_keeps_it_out_of_the_cache(cache, monkeypatch):
     monkeypatch.setitem(operations.OPERATIONS, "sqrt", operations.OPERATIONS["sqrt"]._replace(cpp="{0}"))
     assert_eager_with_one_warning("disagreed with torch")
@@ -97,6 +124,14 @@ def test_device_without_a_back_end_runs_eagerly():
     run = Run(gx.adamw(), torch.ones(3, device="meta"), None)
     with pytest.warns(RuntimeWarning, match="no back end for the device 'meta'"):
         run.step(torch.ones(3, device="meta"))
+
+
+def test_lazy_tensors_run_eagerly():
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    run = Run(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(0.1, weight_decay=0)), torch.ones(3, device="lazy"), None)
+    with pytest.warns(RuntimeWarning, match="no back end for the device 'lazy'"):
+        run.step([1.0] * 3).step([1.0] * 3)
+    assert_close(run.p.cpu(), [0.8] * 3)
 
 
 @pytest.mark.slow

@@ -23,12 +23,27 @@ def build(source, capability):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(built.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    wide = r"\.global[.\w:]*\.(?:v4\.b32|v2\.b64)"
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        code = subprocess.check_output([tool, "-sass", cubin.name], text=True, env={"PATH": str(tool.parent)})
     return {
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]) + int(re.search(r"LOCAL:(\d+)", usage)[1]),
-        "wide_loads": len(re.findall("ld" + wide, built.asm["ptx"])),
-        "wide_stores": len(re.findall("st" + wide, built.asm["ptx"])),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "barriers_in_loops": barriers_in_loops(code),
+        "wide_loads": wide_bytes("ld", built.asm["ptx"]),
+        "wide_stores": wide_bytes("st", built.asm["ptx"]),
     }
+
+
+def wide_bytes(access, ptx):
+    """What one thread moves in accesses of 64 or 128 bits."""
+    found = re.findall(access + r"\.global[.\w:]*\.v(\d)\.b(32|64)", ptx)
+    return sum(int(count) * int(bits) // 8 for count, bits in found)
+
+
+def barriers_in_loops(code):
+    instructions = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", code)]
+    jumps = [(int(found[1], 16), at) for at, text in instructions if (found := re.search(r"BRA.*0x(\w+)", text))]
+    return sum(any(start <= at < end for start, end in jumps) for at, text in instructions if "BAR." in text)
 
 
 if __name__ == "__main__":

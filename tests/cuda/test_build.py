@@ -9,23 +9,22 @@ import pytest
 import torch
 
 import gradtx as gx
-from gradtx.compiler.codegen import triton_printer
-from gradtx.compiler.planning.planner import TileKernel, plan
-from gradtx.compiler.tracing.tracer import trace
-from tests.support.runs import ALL_STATS, Run, full_stack, optimizers, random_tree
+from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
+from gradtx.compiler.planning.planner import TileKernel
+from tests.cuda.planning import planned
+from tests.support.runs import ALL_STATS, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 
 pytestmark = pytest.mark.slow
 
 
-def kernels(tx, dtype=torch.float32, shapes=None):
-    opt = Run(tx, random_tree(0, dtype, shapes or {"w": (2, 3), "b": (3,)})).opt
-    parameters, _ = opt._tracker.read(opt._holdings)
-    return plan(trace(opt._layout, parameters, parameters.members, opt.inputs, None)).kernels
+def kernels(tx, dtype=torch.float32, shapes=((2048, 2048), (2048,))):
+    return [(kernel, block) for kernel, block, _ in planned(tx, shapes, dtype)[0].shares]
 
 
 def built(kernels, capability, folder):
-    by_source = {triton_printer.print_kernel(kernel).source: kernel for kernel in kernels} | {triton_printer.FOLD: None}
+    by_source = {triton_printer.print_kernel(kernel, block, True).source: kernel for kernel, block in kernels}
+    by_source[triton_fold.FOLD] = None
     (folder / "sources").write_text(json.dumps(list(by_source)))
     command = [
         sys.executable,
@@ -40,7 +39,7 @@ def built(kernels, capability, folder):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_optimizers_build_with_128_bit_accesses_and_no_spills(tmp_path, capability):
+def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability):
     chains = [full_stack(), gx.chain(gx.record("grad", ALL_STATS), gx.adamw()), *optimizers().values()]
     every = [
         kernel
@@ -57,15 +56,28 @@ def test_optimizers_build_with_128_bit_accesses_and_no_spills(tmp_path, capabili
                 ("wide_loads", kernel.body.loads),
                 ("wide_stores", [node for node, _ in kernel.body.stores]),
             ):
-                # A thread's eight elements take one access for each two bytes of an element.
-                assert result[key] >= sum(node.dtype.itemsize // 2 for node in nodes if node.axes == kernel.view.axes)
+                elements = triton_blocks.lanes(kernel) // triton_blocks.THREADS  # Of one thread.
+                sizes = [elements * node.dtype.itemsize for node in nodes if node.axes == kernel.view.axes]
+                assert result[key] >= sum(size for size in sizes if size >= 8)
+
+
+def test_streaming_kernels_have_few_registers_and_no_barrier_in_their_loops(tmp_path):
+    chains = full_stack(), gx.adamw(state_dtype=torch.bfloat16)
+    every = [kernel for tx in chains for dtype in (torch.float32, torch.bfloat16) for kernel in kernels(tx, dtype)]
+    results = [result for kernel, result in built(every, 90, tmp_path) if isinstance(kernel, TileKernel)]
+    assert len(results) >= 6
+    assert all(result["registers"] <= 96 and result["barriers_in_loops"] == 0 for result in results), results
+
+
+def test_kernels_for_short_axes_and_packed_matrices_do_not_spill(tmp_path):
+    shapes = [(256, 256, 3, 3), (256, 256, 7, 7), (1024, 256, 1, 1), (16, 8192), (8192, 16), (8192, 64)]
+    results = built(kernels(gx.adafactor(), shapes=shapes), 90, tmp_path)
+    assert [result["stack"] for _, result in results] == [0] * len(results)
 
 
 def test_users_rules_and_combinators_build(tmp_path):
     combined = gx.chain(gx.accumulate(2), gx.adaptive_grad_clip(0.1), gx.cautious(gx.sgd(gx.schedules.cosine(0.1, 9))))
-    every = kernels(gx.chain(combined, gx.average_weights()), shapes={"w": (2, 3), "gain": ()})
-    every += kernels(rule(lambda x, y: sum(function(x, y) for function in POINTWISE.values())), shapes={"b": (3,)})
-    every += kernels(
-        all_of({name: FUSABLE[name] for name in ("apart_axes", "first_axis", "any")}), shapes={"w": (2, 3, 4)}
-    )
+    every = kernels(gx.chain(combined, gx.average_weights()), shapes=[(2, 3), ()])
+    every += kernels(rule(lambda x, y: sum(function(x, y) for function in POINTWISE.values())), shapes=[(3,)])
+    every += kernels(all_of({name: FUSABLE[name] for name in ("apart_axes", "first_axis", "any")}), shapes=[(2, 3, 4)])
     assert len(built(every, 90, tmp_path)) > 10

@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
 from gradtx.compiler.backends import triton_backend
+from gradtx.compiler.codegen import triton_blocks, triton_fold
 from gradtx.compiler.ir import operations
 from gradtx.compiler.runtime import tiling
+from gradtx.compiler.tracing import unrolling
 from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
 from tests.support.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, all_of, rule
 
@@ -94,6 +96,37 @@ def test_row_and_column_reductions_over_many_tiles_match_eager():
     assert_agree(eager.train([1]), fast.train([1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_short_axes_match_eager(monkeypatch, dtype):
+    monkeypatch.setattr(unrolling, "LEAST_ELEMENTS", 0)
+    shapes = {"conv": (9, 5, 2, 2), "pointwise": (7, 6, 1, 1), "down": (3, 64), "up": (70, 3)}
+    eager, fast = pair(gx.adafactor(), random_tree(0, dtype, shapes))
+    assert_agree(eager.train([1]), fast.train([1]), max(1e-4, torch.finfo(dtype).eps))
+
+
+def test_packed_rows_and_matrices_match_eager(monkeypatch):
+    monkeypatch.setattr(triton_blocks, "_FEW_LANES", 0)
+    shapes = {"narrow": (600, 28), "wide": (27, 1024), "conv": (50, 3, 7, 7), "stack": (3, 30, 40)}
+    eager, fast = pair(gx.adafactor(), random_tree(0, shapes=shapes))
+    assert_agree(eager.train([1]), fast.train([1]))
+
+
+@pytest.mark.parametrize("is_max", [False, True])
+@pytest.mark.parametrize(("outer", "depth", "inner"), [(1, 2500, 1), (3, 70, 9), (2, 3, 400)])
+def test_fold_matches_torch_at_every_width(outer, depth, inner, is_max):
+    partials = torch.randn(outer, depth, inner, dtype=torch.float64, device=DEVICE) - 9
+    results, count = partials.new_zeros(outer * inner + 1), outer * inner
+    partials[-1, -1, -1] = math.nan if count > 1 else 0
+    job = tiling.FoldJob(partials.data_ptr(), results.data_ptr(), depth, inner, 0, count, is_max)
+    triton_backend.jit_function(triton_fold.FOLD)[(1,)](torch.tensor(job, device=DEVICE), **triton_backend.OPTIONS)
+    assert_close(results, [*(partials.amax(1) if is_max else partials.sum(1)).flatten().tolist(), 0], rtol=1e-12)
+
+
+def test_floor_sees_denormals():
+    eager, fast = (run.step([-1e-40, 1e-40, -0.0]) for run in pair(rule(lambda g, p: g.floor()), {"p": torch.zeros(3)}))
+    assert fast.p.tolist() == eager.p.tolist() == [-1, 0, 0]
+
+
 def test_pointwise_operations_match_torch():
     x, y = torch.cartesian_prod(*[torch.tensor(SPECIAL_VALUES)] * 2).T
     eager, fast = (run.step(x.contiguous()) for run in pair(all_of(POINTWISE), {"p": y.contiguous()}))
@@ -107,7 +140,7 @@ def test_users_rule_matches_eager(name):
 
 
 class TorchOperations(TorchDispatchMode):
-    """The torch operations that would launch a kernel or wait for one."""
+    """The torch operations that would launch a kernel or wait for one. Pinning memory does neither."""
 
     def __init__(self):
         super().__init__()
@@ -115,7 +148,7 @@ class TorchOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **kwargs or {})
-        if not self.is_paused and not func.is_view and func.namespace == "aten":
+        if not self.is_paused and not func.is_view and func.namespace == "aten" and "pin" not in func.__name__:
             self.outputs.append(out)
         return out
 
@@ -139,14 +172,12 @@ def test_full_stack_takes_at_most_20_launches_and_never_syncs_or_allocates(monke
     shapes = {f"p{index}": [(600,), (20, 30), ()][index % 3] for index in range(count)}
     run, loss = Run(full_stack(), on_device(random_tree(0, shapes=shapes))), torch.ones((), device=DEVICE)
     run.train([0])
-    with operations:  # A new dispatch mode makes the next step look its tensors over again.
-        run.train([0])
     launches.clear()
-    operations.outputs.clear()
     with no_sync(), operations:
         run.opt.step(loss=loss if DEVICE == "cuda" else 1.0)
-    # Without a GPU, the uploads of the table and of the loss do not happen, but they count.
-    assert 10 < len(launches) + len(operations.outputs) + 2 * (DEVICE == "cpu") <= 20
+    # Gathering the addresses is done on the host. Without a GPU, the uploads of the table and of the loss do not
+    # happen, but they count.
+    assert 10 < len(launches) + len(operations.outputs) - 1 + 2 * (DEVICE == "cpu") <= 20
     assert all(isinstance(out, torch.Tensor) for out in operations.outputs)
     assert all(out.numel() < 600 for out in operations.outputs if out.dtype == torch.float32)
 
@@ -227,6 +258,10 @@ def test_step_can_be_captured_in_a_cuda_graph():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         graphed.opt.step(loss=loss, lr=lr)
+    # Another parameter makes for another program, which must not take the graph's tables with it.
+    for run in (plain, graphed):
+        run.opt.add_param_group({"params": [("late", torch.zeros(0, device=DEVICE, requires_grad=True))]})
+        run.opt.explain()
     for seed in range(1, 4):
         lr.mul_(0.5)
         for name, grad in random_tree(seed).items():

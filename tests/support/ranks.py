@@ -17,12 +17,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gx
+from gradtx.compiler.tracing import unrolling
+from gradtx.execution import inspecting
 from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, matrix_or_not, optimizers, random_tree
 
 SCENARIOS = {2: {}, 4: {}}
@@ -150,9 +152,96 @@ def collectives_do_not_grow_with_the_tensors():
             params = [sharded(torch.ones((3,) * (1 + index % 2)), mesh, [Shard(0)]) for index in range(count)]
             opt = gx.Optimizer(params, gx.chain(guards, tx), compile=True)
             opt.step(loss=1.0)
-            with torch.profiler.profile() as profile:
-                opt.step(loss=1.0)
-            assert sum(event.name.startswith("gloo:") for event in profile.events()) == expected
+            assert count_collectives(functools.partial(opt.step, loss=1.0)) == expected
+
+
+def count_collectives(step):
+    with torch.profiler.profile() as profile:
+        step()
+    return sum(event.name.startswith("gloo:") for event in profile.events())
+
+
+@scenario(2, *([name, compile] for name in ("muon", "stable_adamw") for compile in (True, False)))
+def ranks_that_lack_different_gradients_all_raise(name, compile):
+    mesh = init_device_mesh("cpu", (2,))
+    params = [sharded(random_tree(seed)["embed"], mesh, [Shard(0)]) for seed in range(3)]
+    opt = gx.Optimizer(params, optimizers()[name], compile=compile)
+    opt.step()
+    params[2].grad = None
+    assert count_collectives(opt.step) == 1
+    before, grad = copy.deepcopy(whole([params, opt.state_dict()["state"]])), params[dist.get_rank()].grad
+    params[dist.get_rank()].grad = None
+    with pytest.raises(ValueError, match="ranks disagree on which gradients are None"):
+        opt.step()
+    assert_same_bits(whole([params, opt.state_dict()["state"]]), before)
+    params[dist.get_rank()].grad = grad
+    opt.step()
+
+
+@scenario(2)
+def disagreement_that_only_a_metric_can_show_raises_a_step_later():
+    params = [sharded(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]) for _ in range(2)]
+    opt = gx.Optimizer(params, gx.chain(gx.adamw(), gx.record("step")))
+    params[dist.get_rank()].grad = None
+    opt.step()
+    with pytest.raises(ValueError, match="ranks disagree"):
+        opt.step()
+    with pytest.raises(RuntimeError, match="ranks disagreed"):
+        opt.state_dict()
+
+
+@scenario(2)
+def replicas_that_lack_different_gradients_all_raise():
+    run = Run(gx.chain(gx.skip_on_spike(), gx.adamw()), {"a": 1.0, "b": 1.0}).train([0])
+    with pytest.raises(ValueError, match="ranks disagree"):
+        run.step({"ab"[dist.get_rank()]: 1.0}, loss=1.0)
+
+
+@scenario(4)
+def disagreement_in_one_shard_group_reaches_the_other():
+    mesh = init_device_mesh("cpu", (2, 2))
+    params = [sharded(torch.ones(4), mesh, [Replicate(), Shard(0)]) for _ in range(2)]
+    opt = gx.Optimizer(params, gx.chain(gx.skip_on_spike(), gx.adamw()))
+    if dist.get_rank() == 3:
+        params[0].grad = None
+    with pytest.raises(ValueError, match="ranks disagree"):
+        opt.step(loss=1.0)
+
+
+@scenario(2, [0], [10**9])
+def freed_shard_is_refused_by_name(native_from):
+    param = sharded(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with mock.patch.object(inspecting, "NATIVE_FROM", native_from):
+        opt = gx.Optimizer([("w", param)], gx.adamw())
+        opt.step()
+        versions = param._version, param._local_tensor._version
+        opt.step()
+        assert param._version > versions[0]
+        assert param._local_tensor._version > versions[1]
+        for tensor in (param.grad, opt.state[param]["exp_avg"]):
+            tensor._local_tensor.untyped_storage().resize_(0)
+            with pytest.raises(ValueError, match=r"'w'.*freed"):
+                opt.step()
+
+
+@scenario(2)
+def short_axes_are_written_out_on_shards():
+    mesh, shapes = init_device_mesh("cpu", (2,)), {"conv": (9, 7, 2, 2), "down": (3, 40), "up": (41, 3)}
+    grads, tx = random_tree(0, shapes=shapes), gx.chain(gx.clip_by_global_norm(1.0), gx.adafactor())
+    params = {name: sharded(grad, mesh, [Shard(0)]) for name, grad in grads.items()}
+    expected = Run(tx, {name: torch.zeros(shape) for name, shape in shapes.items()}, False).step(grads).step(grads)
+    with mock.patch.object(unrolling, "LEAST_ELEMENTS", 0):
+        opt = gx.Optimizer(params.items(), tx, compile=True)
+        opt.step()
+        opt.step()
+    assert_close(whole(params), expected.params, atol=1e-9)
+    assert_close(whole(opt.state_dict()["state"]), expected.opt.state_dict()["state"], atol=1e-9)
+
+
+@scenario(2, ["adafactor"], ["muon"])
+def fsdp2_with_cpu_offload(name):
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert_as_one_process(net, stack(name), dist.get_rank(), 2, atol=2e-3 if name == "muon" else 1e-5)
 
 
 def checkpoint_state(net, opt):
@@ -285,6 +374,7 @@ def main(world, rank, folder):
     global FOLDER
     FOLDER, results = folder, {}
     torch.set_num_threads(1)
+    inspecting.NATIVE_FROM = 0
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
     for name, run in SCENARIOS[world].items():

@@ -3,9 +3,9 @@
 import io
 
 import torch
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
 import gradtx as gx
-from gradtx.testing.laws import expect_same_bits, snapshot
 
 SHAPES = {"embed": (6, 3), "weight": (3, 4), "bias": (4,), "conv": (2, 2, 3), "gain": ()}
 ALL_STATS = ("norm", "l1", "rms", "avg", "min", "max")
@@ -80,11 +80,22 @@ class Run:
         return self.opt.metrics[name].item()
 
     def snapshot(self):
-        return torch.utils._pytree.tree_map(torch.clone, snapshot(self.opt))
+        params = {name: param.detach() for name, param in self.params.items()}
+        state = {name: self.opt.state[param] for name, param in self.params.items()}
+        return tree_map(
+            torch.clone, {"params": params, "state": state, "shared": self.opt.param_groups[0]["gradtx"]["shared"]}
+        )
 
 
 def assert_same_bits(got, expected):
-    expect_same_bits(got, expected, "they differ")
+    def described(tree):
+        leaves = {keystr(path): leaf.detach() for path, leaf in tree_leaves_with_path(tree) if leaf is not None}
+        return {
+            path: leaf.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            for path, leaf in leaves.items()
+        }
+
+    torch.testing.assert_close(described(got), described(expected), rtol=0, atol=0)
 
 
 def assert_close(got, expected, rtol=1e-4, atol=1e-5):

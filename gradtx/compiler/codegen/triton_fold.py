@@ -43,5 +43,5 @@ def kernel(args):
 
 
 def fold_width(results: int, depth: int) -> int:
-    """Few results take a program each if they are deep, and shallow ones fill the lanes side by side."""
-    return _WIDTHS[0] if depth > 512 and results < 32 else _WIDTHS[1] if depth > 16 else _WIDTHS[2]
+    """Deep results take a program each, and shallow ones fill the lanes side by side."""
+    return _WIDTHS[0] if depth > (512 if results < 32 else 2048) else _WIDTHS[1] if depth > 16 else _WIDTHS[2]

@@ -1,0 +1,19 @@
+"""The Triton launches of a step, for a model that has no memory."""
+
+import torch
+
+import gradtx as gx
+from gradtx.compiler.backends.triton_backend import TritonBackend
+from gradtx.compiler.planning.planner import plan
+from gradtx.compiler.runtime.workspace import Workspace, geometry_of
+from gradtx.compiler.tracing.tracer import trace
+
+
+def planned(tx, shapes, dtype=torch.float32):
+    """A back end and a workspace."""
+    opt = gx.Optimizer([torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes], tx)
+    parameters, _ = opt._tracker.read(opt._holdings)
+    steps = plan(trace(opt._layout, parameters, parameters.members, opt.inputs, None))
+    geometry, row = geometry_of(steps.trace, parameters.group_count), opt._layout.width
+    workspace = Workspace(steps, geometry, parameters.device, row, row * (parameters.group_count + 1) + len(opt.inputs))
+    return TritonBackend(steps, geometry, parameters.device), workspace
