@@ -207,10 +207,15 @@ def test_offsets_past_2_to_the_31(monkeypatch):
     if DEVICE == "cpu":
         # The interpreter would take hours, so only the last two tiles run, and only their memory is touched.
         table, count = tiling.Tiling._table, tiling.Tiling.count
-        monkeypatch.setattr(tiling.Tiling, "count", lambda *args: 2 if count(*args) > 1000 else count(*args))
-        monkeypatch.setattr(
-            tiling.Tiling, "_table", lambda *args: made[-2:].clone() if len(made := table(*args)) > 1000 else made
-        )
+
+        def left_out(self, share):
+            return count(self, share) - 2 if count(self, share) > 1000 else 0
+
+        def shifted(self, wanted, share):
+            return table(self, wanted, share) - left_out(self, share) * (wanted.kind == "tile_first")
+
+        monkeypatch.setattr(tiling.Tiling, "count", lambda *args: count(*args) - left_out(*args))
+        monkeypatch.setattr(tiling.Tiling, "_table", shifted)
     param = torch.empty(2**31 + 20_003, dtype=torch.bfloat16, device=DEVICE)
     param[-20_003:], param.grad = 1, torch.empty_like(param)
     param.grad[-20_003:] = 0.25
