@@ -34,7 +34,7 @@ def scale_by_factored_rms(decay_rate: Hyperparameter = -0.8, eps: Hyperparameter
 
         def average(name: str, square: Tensor) -> Tensor:
             # Saturate: an infinite moment would never decay, and would make inf / inf below.
-            average = (1 - share) * state[name] + share * (square + eps)
+            average = (1 - share) * state[name] + (share * (square + eps)).to(grad.dtype)
             return average.clamp(max=torch.finfo(grad.dtype).max).to(grad.dtype)
 
         if grad.ndim < 2:
@@ -43,7 +43,7 @@ def scale_by_factored_rms(decay_rate: Hyperparameter = -0.8, eps: Hyperparameter
         squares = widen(grad).square()
         rows, columns = average("exp_avg_sq_row", squares.mean(-1)), average("exp_avg_sq_col", squares.mean(-2))
         # Take roots before dividing: a row's share of the mean can underflow to zero.
-        by_row = safe_sqrt(widen(rows).mean(-1, keepdim=True)).to(grad.dtype) / safe_sqrt(rows)
+        by_row = safe_sqrt(widen(rows).mean(-1, keepdim=True).to(grad.dtype)) / safe_sqrt(rows)
         by_column = 1 / safe_sqrt(columns)
         new = {"step": step, "exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
         return grad * by_column.unsqueeze(-2) * by_row.unsqueeze(-1), new

@@ -110,7 +110,7 @@ class _Unroller:
         if node.op in OPERATIONS and node.op != "copy":
             return graph.apply(node.op, *args)
         if node.op in ("cast", "bitcast"):
-            return graph.elementwise(node.op, args, node.dtype)
+            return (graph.cast if node.op == "cast" else graph.bitcast)(args[0], node.dtype)
         return graph.node(node.op, args, node.dtype, node.family, axes, node.attr, node.boxed)
 
     def _reduce(self, node: Node, position: Position) -> Node:
