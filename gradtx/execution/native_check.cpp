@@ -4,6 +4,7 @@
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
+#include <vector>
 
 using Word = int64_t;
 using c10::TensorImpl;
@@ -36,9 +37,19 @@ static TensorImpl* find(PyObject* tensor, const Word* record, PyObject* spec) {
     return nullptr;
 }
 
+// A step's traffic has pushed every header out of the cache. Short loops over all of them let those misses overlap.
+static void find_all(PyObject* tensors, PyObject** specs, const Word* record, std::vector<TensorImpl*>& found) {
+    found.resize(PyList_GET_SIZE(tensors));
+    for (size_t i = 0; i < found.size(); i++, record += FIELDS + 2 * record[RANK]) {
+        found[i] = find(PyList_GET_ITEM(tensors, i), record, specs[i]);
+        for (size_t at = 0; found[i] && at < sizeof(TensorImpl); at += 64) __builtin_prefetch((char*)found[i] + at);
+    }
+    for (TensorImpl* impl : found)
+        if (impl) __builtin_prefetch((char*)impl->unsafe_storage().unsafeGetStorageImpl() + 32);
+}
+
 // The tensor's address, or -1 if it is of another kind or its storage is too small.
-static Word locate(PyObject* tensor, const Word* record, PyObject* spec) try {
-    TensorImpl* impl = find(tensor, record, spec);
+static Word locate(TensorImpl* impl, const Word* record) try {
     if (!impl || (Word)impl->key_set().raw_repr() != record[KEYS] || impl->dim() != record[RANK]) return -1;
     if ((Word)impl->dtype().toScalarType() != record[DTYPE] || impl->device().index() != record[DEVICE]) return -1;
     const Word *sizes = record + FIELDS, *strides = sizes + record[RANK];
@@ -54,11 +65,6 @@ static Word locate(PyObject* tensor, const Word* record, PyObject* spec) try {
     return start ? start + offset : -1;
 } catch (...) {
     return -1;
-}
-
-static void bump(PyObject* tensor) {
-    TensorImpl* impl = impl_of(tensor);
-    if (impl->version_counter().enabled()) impl->bump_version();
 }
 
 // Finds the payload by a tensor whose TensorImpl is known, since torch's versions lay the object out differently.
@@ -86,18 +92,21 @@ extern "C" Word compare(PyObject* written, PyObject* grads, PyObject* specs, PyO
                         Word* address, Word nowhere, const Word* starts, const Word* ends, Word spans) {
     const Word written_count = PyList_GET_SIZE(written), grad_count = PyList_GET_SIZE(grads);
     Word finding = SAME;
+    std::vector<TensorImpl*> impls;
+    find_all(written, PySequence_Fast_ITEMS(specs), record, impls);
     for (Word i = 0; i < written_count; i++, address++, record += FIELDS + 2 * record[RANK]) {
-        const Word found = locate(PyList_GET_ITEM(written, i), record, PyList_GET_ITEM(specs, i));
+        const Word found = locate(impls[i], record);
         if (found < 0) return CHANGED;
         if (found != *address) finding = MOVED;
         *address = found;
     }
+    find_all(grads, PySequence_Fast_ITEMS(specs) + written_count, record, impls);
     for (Word i = 0; i < grad_count; i++, address++, record += FIELDS + 2 * record[RANK]) {
         PyObject* grad = PyList_GET_ITEM(grads, i);
         *address = nowhere;
         address[grad_count] = grad != Py_None;
         if (grad == Py_None) continue;
-        const Word found = locate(grad, record, PyList_GET_ITEM(specs, written_count + i));
+        const Word found = locate(impls[i], record);
         const Word following = std::upper_bound(ends, ends + spans, found) - ends;
         if (found >= 0 && (following == spans || starts[following] >= found + record[REACH])) {
             *address = found;
@@ -110,11 +119,16 @@ extern "C" Word compare(PyObject* written, PyObject* grads, PyObject* specs, PyO
 }
 
 extern "C" void bump_versions(PyObject* written, PyObject* specs, const Word* addresses, const Word* pairs, Word count) {
+    std::vector<TensorImpl*> impls;
     for (const Word* pair = pairs; pair < pairs + 2 * count; pair += 2) {
         if (!addresses[pair[1]]) continue;
         PyObject* tensor = PyList_GET_ITEM(written, pair[0]);
-        bump(tensor);
+        impls.push_back(impl_of(tensor));
         if (PyList_GET_ITEM(specs, pair[0]) != Py_None)
-            if (PyObject* part = borrow(tensor, part_name)) bump(part);
+            if (PyObject* part = borrow(tensor, part_name)) impls.push_back(impl_of(part));
     }
+    // An atomic increment waits for its own miss, so the counters are read first.
+    std::erase_if(impls, [](TensorImpl* impl) { return !impl->version_counter().enabled(); });
+    for (TensorImpl* impl : impls) impl->version_counter().current_version();
+    for (TensorImpl* impl : impls) impl->bump_version();
 }

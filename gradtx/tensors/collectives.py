@@ -20,10 +20,10 @@ class Disagreement(ValueError):
 
 
 class Collectives:
-    """The first collective of each group in a step carries two more numbers: a digest, and an alarm.
+    """The first collective of each group in a step carries one more number, its rider.
 
-    The digest is of the shared parameters that have no gradient. If its sum is not this rank's own times the number
-    of ranks, the alarm goes off, and the collectives of other groups pass it on.
+    That is a digest of the shared parameters that have no gradient, and is 0 if there are none. If the riders' sum is not
+    this rank's own times the number of ranks, the difference is an alarm. It is added to the riders of other groups.
     """
 
     def __init__(self) -> None:
@@ -34,6 +34,8 @@ class Collectives:
         self._asked: set[dist.ProcessGroup] = set()
         self._alarm: Tensor | None = None
         self._late_alarm: Callable[[], bool] | None = None
+        self._routes: dict[tuple[dist.ProcessGroup, torch.device], torch.device] = {}
+        self._zeros: dict[torch.device, Tensor] = {}
 
     def hold_replicas(self, groups: list[dist.ProcessGroup]) -> None:
         """Take note that the ranks of these groups hold the same plain tensors."""
@@ -63,14 +65,18 @@ class Collectives:
 
     def all_reduce(self, group: dist.ProcessGroup, *vectors: Tensor) -> Tensor:
         """The sum over ranks of the vectors, end to end."""
-        device, rider = vectors[0].device, self._rider(group, vectors[0].device)
-        packed = torch.cat(vectors if rider is None else (*vectors, rider)).to(_reachable(group, device))
-        dist.all_reduce(packed, group=group)
-        packed = packed.to(device)
-        if rider is None:
-            return packed
-        self._listen(group, rider, packed[-2:])
-        return packed[:-2]
+        device = vectors[0].device
+        rider, digest = self._rider(group, device)
+        packed = torch.cat((*vectors, *rider))
+        if (route := self._route(group, device)) == device:
+            dist.all_reduce(packed, group=group)
+        else:
+            dist.all_reduce(sent := packed.to(route), group=group)
+            packed.copy_(sent)
+        if rider:
+            packed, sums = packed.split_with_sizes((packed.numel() - 1, 1))
+            self._listen(group, digest, sums)
+        return packed
 
     def sums_and_maxima(self, group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
         """Both in one collective: each rank's maxima are summed into slots of their own."""
@@ -87,31 +93,36 @@ class Collectives:
 
     def all_gather(self, group: dist.ProcessGroup, data: Tensor) -> Tensor:
         """A row of bytes from each rank. Their number must be a multiple of 8."""
-        rider, length = self._rider(group, data.device), len(data)
-        sent = (data if rider is None else torch.cat([data, rider.view(torch.uint8)])).to(
-            _reachable(group, data.device)
-        )
+        (rider, digest), length = self._rider(group, data.device), len(data)
+        sent = torch.cat([data, *(each.view(torch.uint8) for each in rider)]).to(self._route(group, data.device))
         rows = sent.new_empty(dist.get_world_size(group), len(sent))
         dist.all_gather(list(rows), sent, group=group)
         rows = rows.to(data.device)
-        if rider is not None:
-            self._listen(group, rider, rows[:, length:].view(torch.float64).sum(0))
+        if rider:
+            self._listen(group, digest, rows[:, length:].view(torch.float64).sum(0))
         return rows[:, :length]
 
-    def _rider(self, group: dist.ProcessGroup, device: torch.device) -> Tensor | None:
+    def _route(self, group: dist.ProcessGroup, device: torch.device) -> torch.device:
+        if (group, device) not in self._routes:
+            self._routes[group, device] = _reachable(group, device)
+        return self._routes[group, device]
+
+    def _rider(self, group: dist.ProcessGroup, device: torch.device) -> tuple[list[Tensor], int]:
+        """One rider or none, and its digest."""
         if self._absent is None or group in self._asked or wide_dtype(device) != torch.float64:
-            return None
+            return [], 0
         self._asked.add(group)
         shared = self._shared_with(group) if self._absent else ()
         absent = [index for index, member in enumerate(shared) if member.param.position in self._absent]
         # 32 bits add up exactly in float64, over any number of ranks.
         digest = int.from_bytes(hashlib.blake2b(repr(absent).encode(), digest_size=4).digest()) if absent else 0
-        rider = torch.full((2,), digest, dtype=torch.float64, device=device)
-        rider[1].zero_() if self._alarm is None else rider[1].copy_(self._alarm)
-        return rider
+        if device not in self._zeros:
+            self._zeros[device] = torch.zeros(1, dtype=torch.float64, device=device)
+        rider = self._zeros[device] if self._alarm is None else self._alarm
+        return [rider + digest if digest else rider], digest
 
-    def _listen(self, group: dist.ProcessGroup, rider: Tensor, sums: Tensor) -> None:
-        self._alarm = (sums[0] != rider[0] * dist.get_world_size(group)) | (sums[1] != 0)
+    def _listen(self, group: dist.ProcessGroup, digest: int, sums: Tensor) -> None:
+        self._alarm = (sums - digest * dist.get_world_size(group)).abs() if digest else sums
 
     def _shared_with(self, group: dist.ProcessGroup) -> list[Member]:
         assert self._parameters is not None
@@ -133,11 +144,11 @@ def _reachable(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     return device if device.type in kinds else torch.device(kinds[0])
 
 
-def _read_later(flag: Tensor) -> Callable[[], bool]:
-    if not flag.is_cuda:
-        return lambda: bool(flag)
-    copy, arrived = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrived.record(torch.cuda.current_stream(flag.device))
+def _read_later(alarm: Tensor) -> Callable[[], bool]:
+    if not alarm.is_cuda:
+        return lambda: bool(alarm)
+    copy, arrived = alarm.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record(torch.cuda.current_stream(alarm.device))
 
     def read() -> bool:
         # A whole forward and backward pass were queued after the copy, so this never leaves the device idle.

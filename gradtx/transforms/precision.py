@@ -105,10 +105,10 @@ def _narrow_rule(rule: Rule) -> Rule:
 def _round_stochastically(value: Tensor, count: Tensor, salt: int) -> Tensor:
     """Add 16 bits of noise to the bits that bfloat16 drops, and drop them."""
     value = value.float()
-    mixed = (element_index(value).int() + (1 + salt)) * 0x2C9277B5
+    mixed = (element_index(value).int() + 1) * 0x2C9277B5
     start = ((mixed ^ (mixed >> 15)) * 0x5F356495) >> 16
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.
-    noise = (start + (count * 40503 & 0xFFFF).int()) & 0xFFFF
+    noise = (start + ((count * 40503 + salt * 27145) & 0xFFFF).int()) & 0xFFFF
     # Noise could carry the largest numbers to infinity, and a NaN to anything.
     noise = torch.where(value.abs() < torch.finfo(torch.bfloat16).max, noise, 0)
     return ((value.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16)

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.layout import Layout
@@ -12,6 +13,11 @@ from gradtx.core.numerics import wide_scalar
 from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
+
+
+def _as_vector(value: Scalar, device: torch.device) -> Tensor:
+    """Its dtype does not matter, since it is joined with wide numbers."""
+    return (value if isinstance(value, Tensor) and value.device == device else wide_scalar(value, device)).view(1)
 
 
 class Ranks:
@@ -25,6 +31,7 @@ class Ranks:
         self._checked: ParameterSet | None = None
         self._meshes: list[dist.ProcessGroup] = []
         self._spans_world = self._compares_models = False
+        self._constants: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
 
     def __deepcopy__(self, memo: object) -> "Ranks":
         return Ranks(self.replica_group, self.shard_group)
@@ -47,24 +54,28 @@ class Ranks:
         # The sum of these digests and of their squares shows whether all ranks have the same.
         shapes = [member.param.shape for member in parameters.tracked] if self._compares_models else []
         model = float(zlib.crc32(repr(shapes).encode()) % 4096)
-        numbers = [*(given.get(name, 0.0) for name in layout.inputs), *(float(name in given) for name in layout.inputs)]
-        packed = torch.stack(
-            [wide_scalar(number, parameters.device) for number in (*numbers, model, model * model, 1.0)]
-        )
-        for group in groups:
+        device = parameters.device
+        known_here = (*(float(name in given) for name in layout.inputs), model, model * model, 1.0)
+        if (known_here, device) not in self._constants:
+            self._constants[known_here, device] = torch.stack([wide_scalar(each, device) for each in known_here])
+        values = [_as_vector(given.get(name, 0.0), device) for name in layout.inputs]
+        packed = collectives.all_reduce(groups[0], *values, self._constants[known_here, device])
+        for group in groups[1:]:
             packed = collectives.all_reduce(group, packed)
+        sums, counts, models = packed.split_with_sizes((len(values), len(values), 3))
         if self._compares_models and self.shard_group is None:
-            total, squares, count = packed[-3:].tolist()
+            total, squares, count = models.tolist()
             if total * total == squares * count:
                 collectives.hold_replicas(groups)
             elif layout.has_totals:
                 raise ValueError(f"The ranks hold different parameters, {NEEDS_SHARD_GROUP}, or replica_group=False.")
         self._compares_models = False
-        sums, counts = packed[:-3].view(2, -1)
         lacks_some = self.shard_group is not None and len(given) < len(layout.inputs)
         known = counts.tolist() if lacks_some else [name in given for name in layout.inputs]
         means: dict[str, Scalar] = {
-            name: mean for name, mean, count in zip(layout.inputs, sums / counts, known, strict=True) if count
+            name: mean
+            for name, mean, count in zip(layout.inputs, (sums / counts).unbind(), known, strict=True)
+            if count
         }
         layout.require_inputs(means)
         return means

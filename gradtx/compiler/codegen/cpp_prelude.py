@@ -67,6 +67,56 @@ INLINE void to_f16(const float* from, u16* to, int count) {
     for (; j < count; j++) to[j] = to_f16(from[j]);
 }
 
+// Compilers vectorise few strides. So `count` runs of S elements are split into S arrays, and joined again.
+#if defined(__AVX__) && __has_builtin(__builtin_shufflevector)
+#define HAS_SHUFFLES
+#define SHUFFLE __builtin_shufflevector
+typedef float quad __attribute__((vector_size(16), aligned(4)));
+// Two 4 x 4 matrices, side by side.
+INLINE void transpose(floats* x) {
+    const floats a = SHUFFLE(x[0], x[1], 0, 8, 1, 9, 4, 12, 5, 13), b = SHUFFLE(x[0], x[1], 2, 10, 3, 11, 6, 14, 7, 15);
+    const floats c = SHUFFLE(x[2], x[3], 0, 8, 1, 9, 4, 12, 5, 13), d = SHUFFLE(x[2], x[3], 2, 10, 3, 11, 6, 14, 7, 15);
+    x[0] = SHUFFLE(a, c, 0, 1, 8, 9, 4, 5, 12, 13), x[1] = SHUFFLE(a, c, 2, 3, 10, 11, 6, 7, 14, 15);
+    x[2] = SHUFFLE(b, d, 0, 1, 8, 9, 4, 5, 12, 13), x[3] = SHUFFLE(b, d, 2, 3, 10, 11, 6, 7, 14, 15);
+}
+#endif
+template <class T, int S, int N> static void split(const T* runs, T (&arrays)[S][N], int count) {
+    int j = 0;
+#ifdef HAS_SHUFFLES
+    for (; sizeof(T) == 4 && S >= 4 && j + 8 <= count; j += 8)
+        for (int first = 0; first < S; first += 4) {
+            const int k = least(first, S - 4);
+            floats x[4];
+            for (int i = 0; i < 4; i++) {
+                const T* run = runs + (j + i) * S + k;
+                x[i] = SHUFFLE(*(const quad*)run, *(const quad*)(run + 4 * S), 0, 1, 2, 3, 4, 5, 6, 7);
+            }
+            transpose(x);
+            for (int i = 0; i < 4; i++) *(floats*)&arrays[k + i][j] = x[i];
+        }
+#endif
+    for (i64 i = j; i < count; i++)
+        for (int k = 0; k < S; k++) arrays[k][i] = runs[i * S + k];
+}
+template <class T, int S, int N> static void join(T* runs, const T (&arrays)[S][N], int count) {
+    int j = 0;
+#ifdef HAS_SHUFFLES
+    for (; sizeof(T) == 4 && S >= 4 && j + 8 <= count; j += 8)
+        for (int first = 0; first < S; first += 4) {
+            const int k = least(first, S - 4);
+            floats x[4];
+            for (int i = 0; i < 4; i++) x[i] = *(const floats*)&arrays[k + i][j];
+            transpose(x);
+            for (int i = 0; i < 4; i++) {
+                T* run = runs + (j + i) * S + k;
+                *(quad*)run = SHUFFLE(x[i], x[i], 0, 1, 2, 3), *(quad*)(run + 4 * S) = SHUFFLE(x[i], x[i], 4, 5, 6, 7);
+            }
+        }
+#endif
+    for (i64 i = j; i < count; i++)
+        for (int k = 0; k < S; k++) runs[i * S + k] = arrays[k][i];
+}
+
 #ifdef _OPENMP
 extern "C" int has_threads() { return 1; }
 #else

@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from gradtx.compiler.codegen.cpp_segments import BLOCK, segments
+from gradtx.compiler.codegen.cpp_operands import MEMORY, REGISTER, RowOperands
+from gradtx.compiler.codegen.cpp_segments import segments
 from gradtx.compiler.codegen.printing import (
     Extents,
     Printed,
     Table,
-    column_offset,
     is_indirect,
     keeps_columns,
     member_index,
@@ -22,11 +22,10 @@ from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel, View
 
-# In registers, booleans and the bits of 16-bit floats are 32 bits wide, like the floats that they are used with.
-_REGISTER = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.int16: "short"}
-_MEMORY = {**_REGISTER, torch.int32: "int", torch.bool: "unsigned char", **dict.fromkeys(NARROW, "u16")}
 _NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
+# While a kernel works on a block's arrays it leaves the memory idle, so the next block must soon follow.
+_BLOCK, _SPLIT_BLOCK = 64, 32
 _TILE_ELEMENTS = 32768
 # A tile's column sums are kept in float64 until the fold: 0.4% of a float32 matrix.
 _ROWS_OF_COLUMN_SUMS = 512
@@ -104,20 +103,8 @@ class _Printer:
         family, view = kernel.family, kernel.view
         before_tile = [self._define(node, self._scalar(node, family)) for node in body.loads if not node.axes]
         before_matrix, before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(7))
-        pointers: dict[tuple[Node, int], str] = {}
-        in_a_row: dict[Node, str] = {}  # With the address of a block's first element.
-
-        def element(node: Node) -> str:
-            block, offset, stride = node.part
-            if (node.whole, block) not in pointers:
-                pointers[node.whole, block] = f"p{len(pointers)}"
-                start = f"({row_offset(view, node.axes, '/')} + {block} * {size(node.axes)}) * {stride}"
-                before_row.append(f"auto {pointers[node.whole, block]} = {self._address(node)} + {start};")
-            column = column_offset(view, node.axes, "(c0 + j)", "/")
-            if column == "(c0 + j)" and stride == 1:
-                in_a_row[node] = f"{pointers[node.whole, block]} + c0 + j0"
-            return f"{pointers[node.whole, block]}[{column} * {stride} + {offset}]"
-
+        operands = RowOperands(view, body, self._address)
+        element = operands.element
         for node in body.loads:
             if node.axes:
                 place = element(node)
@@ -148,13 +135,18 @@ class _Printer:
             else:
                 before_row.append(declaration)
                 after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} + {total}_nan;")
-        row = self._row(body, in_a_row, loads, computed, results, clauses)
-        rows = ["for (i64 r = r0; r < r1; r++) {", *before_row, *row, *after_row, "}"]
-        rows = ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
+        block, block_lines = self._block(body, operands, loads, computed, results, clauses)
+
+        def loops(is_usual: bool) -> list[str]:
+            row = _blocks(block, block_lines, is_usual and not operands.is_split)
+            rows = ["for (i64 r = r0; r < r1; r++) {", *operands.pointers(), *before_row, *row, *after_row, "}"]
+            return ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
+
+        rows = loops(is_usual=body is kernel.body)
         if gates := [self.names[node] for node in body.loads if node.dtype == torch.bool and not node.axes]:
             # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
             known = [f"const int {gate} = 1;" for gate in gates]
-            rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *rows, "}"]
+            rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *loops(is_usual=False), "}"]
         return [*before_tile, *rows, *after_tile]
 
     def _element_expression(self, view: View, node: Node, args: tuple[Node, ...]) -> str:
@@ -166,25 +158,29 @@ class _Printer:
         first = f"({row_offset(view, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
         return f"({kind})({first}) + ({kind})j * {stride}"
 
-    def _row(
+    def _block(
         self,
         body: Body,
-        in_a_row: dict[Node, str],
+        operands: RowOperands,
         loads: list[str],
         computed: dict[Node, str],
         results: list[str],
         clauses: list[str],
-    ) -> list[str]:
-        """A loop over the row for each segment. Only the last one writes, so each may load what it needs."""
-        parts, arguments = segments(body, set(in_a_row)), dict(body.computed)
-        block = BLOCK if len(parts) > 1 or parts[0].converted else "width"
-        lines = [f"for (i64 j0 = 0; j0 < width; j0 += {block}) {{", f"const i64 j1 = least(width, j0 + {block});"]
+    ) -> tuple[int | None, list[str]]:
+        """The size of a block, if a row needs any, and a loop over it for each segment.
+
+        Only the last loop writes, so each may load what it needs.
+        """
+        in_a_row = operands.in_a_row
+        parts, arguments = segments(body, set(in_a_row), not operands.is_unrolled), dict(body.computed)
+        block = _SPLIT_BLOCK if operands.is_split else _BLOCK if len(parts) > 1 or parts[0].converted else None
+        lines = operands.splits(_SPLIT_BLOCK)
         constants = [line for node, line in computed.items() if node.op == "const"]
         start, buffers = ["for (i64 j = j0; j < j1; j++) {", *loads, *constants], dict(in_a_row)
         for segment in parts:
             for node in (*segment.converted, *segment.kept):
                 buffers[node] = f"{self.names[node]}_block"
-                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{BLOCK}];")
+                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{block}];")
             for node in segment.converted:
                 function = "to_f16" if node.dtype == torch.float16 else "from_f16"
                 lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
@@ -198,20 +194,20 @@ class _Printer:
                 "}",
             ]
             start += [self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept]
-        return [*lines, "}"]
+        return block, [*lines, *operands.joins()]
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.slot(operand)}])"
 
     def _address(self, node: Node) -> str:
-        return f"{self._array(node, _MEMORY[node.dtype] + '*')}[{member_index(node)}]"
+        return f"{self._array(node, MEMORY[node.dtype] + '*')}[{member_index(node)}]"
 
     def _scalar(self, node: Node, family: int) -> str:
         if node.op == "present":
             return f"{self._array(Table('present', family), 'i64')}[t]"
         if is_indirect(node):
             return f"{self._address(node)}[{part_start(node)}]"
-        return f"{self._array(node, _MEMORY[node.dtype])}[{member_index(node)}]"
+        return f"{self._array(node, MEMORY[node.dtype])}[{member_index(node)}]"
 
     def _define(self, node: Node, expression: str) -> str:
         name = self.names.setdefault(node, f"v{len(self.names)}")
@@ -222,8 +218,8 @@ class _Printer:
         if node.op == "const":
             return _literal(node.attr)
         if node.op == "bitcast":
-            narrow = f"({_MEMORY[node.dtype]}){names[0]}"
-            return narrow if node.dtype.itemsize == 2 else f"bits<{_MEMORY[node.dtype]}>({names[0]})"
+            narrow = f"({MEMORY[node.dtype]}){names[0]}"
+            return narrow if node.dtype.itemsize == 2 else f"bits<{MEMORY[node.dtype]}>({names[0]})"
         if node.op == "cast":
             if node.dtype in NARROW:
                 return f"to_{_NARROW_NAMES[node.dtype]}({names[0]})"
@@ -231,8 +227,17 @@ class _Printer:
         return OPERATIONS[node.op].cpp.format(*names, f="f" if node.dtype == torch.float32 else "")
 
 
+def _blocks(size: int | None, lines: list[str], copies_for_full_blocks: bool) -> list[str]:
+    """Run `lines` on each block of a row. A copy that knows its block to be full needs no loops for remainders."""
+    if size is None:
+        return ["const i64 j0 = 0, j1 = width;", *lines]
+    full = [f"for (; j0 + {size} <= width; j0 += {size}) {{", f"const i64 j1 = j0 + {size};", *lines, "}"]
+    rest = [f"for (; j0 < width; j0 += {size}) {{", f"const i64 j1 = least(width, j0 + {size});", *lines, "}"]
+    return ["i64 j0 = 0;", *full * copies_for_full_blocks, *rest]
+
+
 def _register(node: Node) -> str:
-    return _REGISTER.get(node.dtype, "int")
+    return REGISTER.get(node.dtype, "int")
 
 
 def _literal(value: float) -> str:

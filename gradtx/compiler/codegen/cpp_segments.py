@@ -12,8 +12,6 @@ import torch
 from gradtx.compiler.ir.graph import NARROW, Node
 from gradtx.compiler.planning.bodies import Body
 
-BLOCK = 256  # The values that one segment leaves for the next must stay in the first-level cache.
-
 # Rough latencies, in cycles.
 _LONGEST_CHAIN = 50
 _CYCLES = {"const": 0, "bitcast": 0, "copy": 0, "and": 1, "or": 1, "xor": 1, "where": 1, "div": 12, "sqrt": 15}
@@ -26,8 +24,11 @@ class Segment:
     kept: list[Node] = field(default_factory=list)  # What the loop leaves in buffers.
 
 
-def segments(body: Body, in_a_row: set[Node]) -> list[Segment]:
-    """`in_a_row` are the loads whose elements lie side by side, like a buffer's."""
+def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment]:
+    """`in_a_row` are the loads whose elements lie side by side, like a buffer's.
+
+    A body with written-out axes has many chains to overlap already, and needs no more buffers.
+    """
     found, arguments = [Segment()], dict(body.computed)
     # The first segment whose loop can use each value, and the length of the chain that leads to it there.
     ready: dict[Node, tuple[int, int]] = {}
@@ -42,7 +43,7 @@ def segments(body: Body, in_a_row: set[Node]) -> list[Segment]:
         is_conversion = node.op == "cast" and torch.float16 in (node.dtype, args[0].dtype) and node in varying
         if is_conversion and args[0] not in arguments and args[0] not in in_a_row:
             is_conversion = False
-        if chain > _LONGEST_CHAIN or (is_conversion and args[0] not in in_buffers):
+        if (cuts_chains and chain > _LONGEST_CHAIN) or (is_conversion and args[0] not in in_buffers):
             number, chain = number + 1, 0
         found += [Segment()] * (number == len(found))
         if is_conversion:

@@ -186,7 +186,11 @@ class Graph:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         if node.dtype == dtype:
             return node
-        if node.op == "cast" and (node.args[0].dtype, node.dtype, dtype) == (torch.float32, torch.float64, torch.float32):
+        if node.op == "cast" and (node.args[0].dtype, node.dtype, dtype) == (
+            torch.float32,
+            torch.float64,
+            torch.float32,
+        ):
             return node.args[0]
         # The printers convert 16-bit floats from and to float32 only.
         if (node.dtype in NARROW or dtype in NARROW) and torch.float32 not in (node.dtype, dtype):

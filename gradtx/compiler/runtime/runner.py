@@ -123,7 +123,10 @@ class Runner:
 def _all_reduce(
     collectives: Collectives, group: dist.ProcessGroup, reduced: Tensor, sums: Tensor, maxima: Tensor
 ) -> None:
-    reduced[sums], reduced[maxima] = collectives.sums_and_maxima(group, reduced[sums], reduced[maxima])
+    if maxima.numel():
+        reduced[sums], reduced[maxima] = collectives.sums_and_maxima(group, reduced[sums], reduced[maxima])
+    else:
+        reduced.index_copy_(0, sums, collectives.all_reduce(group, reduced.index_select(0, sums)))
 
 
 def _writes(kernel: Kernel) -> bool:

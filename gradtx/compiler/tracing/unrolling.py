@@ -20,6 +20,7 @@ from gradtx.tensors.axes import Axes
 from gradtx.tensors.parameters import Member
 
 MOST_COPIES = 25  # Of a kernel's body. Building it takes that much longer.
+LONGEST_AXIS = 15  # A longer one fills a vector by itself.
 LEAST_ELEMENTS = 1 << 16  # Fewer do not pay for kernels of their own.
 
 Position: TypeAlias = dict[int, int]  # An index along each unrolled axis.
@@ -60,7 +61,9 @@ def _short_axes(runs: list[_Run], member: Member) -> tuple[tuple[int, int], ...]
     ones, kept = [run for run in runs if size(run) == 1], [run for run in runs if size(run) > 1]
     chosen: list[_Run] = []
     for end in (-1, 0):
-        while len(kept) > 1 and kept[end].is_reduced and math.prod(map(size, [*chosen, kept[end]])) <= MOST_COPIES:
+        while len(kept) > 1 and kept[end].is_reduced and size(kept[end]) <= LONGEST_AXIS:
+            if math.prod(map(size, [*chosen, kept[end]])) > MOST_COPIES:
+                break
             chosen.append(kept.pop(end))
     if not kept or size(kept[-1]) <= MOST_COPIES or not any(run.is_reduced for run in chosen + ones):
         return ()
