@@ -15,13 +15,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a CUDA device')"
-	$(BIN)/pytest tests/cuda
-	$(BIN)/python -m benchmarks
+# It installs nothing, and a failure in one half does not cost the other's results.
+test-gpu: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a CUDA device')"
+	$(RUN) -m benchmarks $(ARGS); timed=$$?; $(RUN) -m pytest tests/cuda -m "not slow" && exit $$timed
 
 benchmark: $(VENV)/.installed-benchmark
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --slow-peers $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

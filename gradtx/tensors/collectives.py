@@ -22,7 +22,7 @@ class Disagreement(ValueError):
 class Collectives:
     """The first collective of each group in a step carries one more number, its rider.
 
-    That is a digest of the shared parameters that have no gradient, and is 0 if there are none. If the riders' sum is not
+    That is a digest of the shared parameters that have no gradient, or 0 if there are none. If the riders' sum is not
     this rank's own times the number of ranks, the difference is an alarm. It is added to the riders of other groups.
     """
 

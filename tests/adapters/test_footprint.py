@@ -66,13 +66,14 @@ def test_prepare_allocates_nothing_and_training_no_more_than_torchs_adamw():
                 opt.step()
         return prepared, live.peak
 
+    peaks(ours)  # Probing new kernels takes a few megabytes, whatever the model's size.
     (prepared, peak), (torch_prepared, torch_peak) = peaks(ours), peaks(torch.optim.AdamW)
     assert prepared == torch_prepared == 0
     assert 3 * Model.BYTES < peak <= torch_peak
 
 
 def test_trainer_allocates_nothing_before_training_and_no_more_than_torchs_adamw(tmp_path):
-    def peaks(optimizer, resume=None):
+    def peaks(optimizer):
         found, live = [], LiveBytes()
 
         class AtTheStart(transformers.TrainerCallback):
@@ -88,9 +89,10 @@ def test_trainer_allocates_nothing_before_training_and_no_more_than_torchs_adamw
         if optimizer[0] is gx.Optimizer:
             gradtx_adapters.transformers.attach(trainer)
         with live:
-            trainer.train(resume_from_checkpoint=resume)
+            trainer.train()
         return found[0], live.peak
 
+    peaks((gx.Optimizer, {"tx": full_stack()}))  # As above.
     (start, peak), (_, torch_peak) = peaks((gx.Optimizer, {"tx": full_stack()})), peaks((torch.optim.AdamW, {}))
     assert start < 1000
     assert 3 * Model.BYTES < peak <= torch_peak
@@ -211,6 +213,7 @@ def test_loading_leaves_an_earlier_state_dict_as_it_was(compile):
 
 
 @pytest.mark.parametrize("shapes", [resnet50(), lora(8)[:14] * 4, [(2048, 2048, 1, 1)]], ids=["resnet", "lora", "1x1"])
+@pytest.mark.usefixtures("_no_collector")
 def test_adafactor_takes_under_a_hundredth_of_the_parameters_beside_its_state(shapes):
     params = [torch.ones(shape, requires_grad=True) for shape in shapes]
     for param in params:
@@ -219,7 +222,7 @@ def test_adafactor_takes_under_a_hundredth_of_the_parameters_beside_its_state(sh
     opt.state_dict()
     with LiveBytes() as live:
         opt.step()
-        gc.collect()  # What the probe of new kernels has left.
+        assert live.peak < 50e6  # New kernels are probed on operands of a fixed size.
         live.peak = live.now
         opt.step()
     assert 0 < live.peak < sum(param.nbytes for param in params) / 100

@@ -24,7 +24,9 @@ def build(source, capability):
         Path(cubin.name).write_bytes(built.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         tool = Path(triton.knobs.nvidia.cuobjdump.path)
-        code = subprocess.check_output([tool, "-sass", cubin.name], text=True, env={"PATH": str(tool.parent)})
+        code = subprocess.check_output(
+            [tool, "-sass", cubin.name], text=True, env={"PATH": str(tool.parent)}, stderr=subprocess.STDOUT
+        )
     return {
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]) + int(re.search(r"LOCAL:(\d+)", usage)[1]),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

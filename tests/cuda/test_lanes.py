@@ -8,7 +8,7 @@ import torch
 import gradtx as gx
 from benchmarks.cases import CASES
 from gradtx.compiler.codegen import triton_fold
-from gradtx.compiler.runtime.tiling import tile_grid, view_extents
+from gradtx.compiler.runtime.tiling import Tiling, tile_grid, view_extents
 from tests.cuda.planning import planned
 from tests.support.runs import Run, full_stack
 
@@ -50,8 +50,8 @@ def test_at_least_half_of_the_lanes_are_used(model, chain):
 @pytest.mark.parametrize("model", MODELS)
 def test_no_fold_is_deep(model, chain):
     backend, workspace = planned(CHAINS[chain], MODELS[model])
-    backend.launches(workspace)
-    jobs = [job for each in workspace.plan.passes for job in workspace.tiling.fold_jobs(each, backend.fold_width)]
+    tiling = Tiling(workspace, backend.shares)
+    jobs = [job for each in workspace.plan.passes for job in tiling.fold_jobs(each, backend.fold_width)]
     turns = [job.depth * min(w for w in triton_fold._WIDTHS if w >= job.end - job.first) / 1024 for job in jobs]
     assert max(turns, default=0) <= 128
 

@@ -25,7 +25,16 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import gradtx as gx
 from gradtx.compiler.tracing import unrolling
 from gradtx.execution import inspecting
-from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, matrix_or_not, optimizers, random_tree
+from tests.support.runs import (
+    ALL_STATS,
+    Run,
+    assert_close,
+    assert_same_bits,
+    matrix_or_not,
+    optimizers,
+    random_tree,
+    saved_and_loaded,
+)
 
 SCENARIOS = {2: {}, 4: {}}
 FOLDER = Path()
@@ -169,7 +178,7 @@ def ranks_that_lack_different_gradients_all_raise(name, compile):
     opt.step()
     params[2].grad = None
     assert count_collectives(opt.step) == 1
-    before, grad = copy.deepcopy(whole([params, opt.state_dict()["state"]])), params[dist.get_rank()].grad
+    before, grad = saved_and_loaded(whole([params, opt.state_dict()["state"]])), params[dist.get_rank()].grad
     params[dist.get_rank()].grad = None
     with pytest.raises(ValueError, match="ranks disagree on which gradients are None"):
         opt.step()

@@ -79,7 +79,7 @@ class NativeBackend(Backend):
 
     def launches(self, workspace: Workspace, shares: list[Share] | None = None) -> Launches:
         shares = shares or self.shares
-        tiling = workspace.tiling = Tiling(workspace, shares)
+        tiling = Tiling(workspace, shares)
         launches: Launches = {}
         for index, (kernel, block, _) in enumerate(shares):
             printed = self.printed[kernel, block]

@@ -66,7 +66,6 @@ class Tiling:
                 self._counts[-1][member] = math.prod(grid)
                 for node, _ in kernel.body.reductions:
                     shapes.setdefault(node, {})[member] = _partials(kernel.view.reduces(node), sizes[member], grid)
-        self._kept: list[Tensor] = []
         self._partials = {node: self._allocate(node, by_member) for node, by_member in shapes.items()}
         self._tables: dict[object, Tensor] = {}
 
@@ -83,6 +82,7 @@ class Tiling:
         key = operand, cuts
         if key not in self._tables:
             self._tables[key] = self._table(operand, share)
+            self.workspace.kept.append(self._tables[key])
         return self._tables[key].data_ptr()
 
     def fold_jobs(self, each: Pass, width: Callable[[int, int], int]) -> list[FoldJob]:
@@ -105,8 +105,8 @@ class Tiling:
         """Each member's partial results, with their address."""
         shapes = [shape for _, shape in sorted(by_member.items())]
         starts = list(itertools.accumulate((math.prod(shape) * (shape.depth != 1) for shape in shapes), initial=0))
-        self._kept.append(torch.zeros(starts[-1], dtype=torch.float64, device=self.workspace.device))
-        base = self._kept[-1].data_ptr()
+        self.workspace.kept.append(torch.zeros(starts[-1], dtype=torch.float64, device=self.workspace.device))
+        base = self.workspace.kept[-1].data_ptr()
         return [
             (results if shape.depth == 1 else base + 8 * start, shape)
             for shape, start, results in zip(shapes, starts, self._results(node), strict=False)

@@ -51,7 +51,7 @@ class Workspace:
     def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device, row: int, numbers: int) -> None:
         self.plan, self.geometry, self.device, self.row = plan, geometry, device, row
         self.extents = [each.extents for each in geometry]
-        self.tiling: object = None  # Keeps a back end's own tables alive.
+        self.kept: list[Tensor] = []  # A back end's own tables, of which kernels have only the addresses.
         touched = [
             [*body.loads, *(target for target, _ in body.stores)] for kernel in plan.kernels for body in bodies(kernel)
         ]
