@@ -44,7 +44,14 @@ def attach(
     if inner is optimizer:
         raise TypeError("attach takes the optimizer that accelerator.prepare returned, not the one that it was given.")
     glue = Glue(inner, accelerator.unwrap_model(model).named_parameters(), prefix, patience)
-    step = optimizer.step = _Step(accelerator, glue, optimizer.step, log_every)
+    step = _Step(accelerator, glue, optimizer.step, log_every)
+
+    def step_with_loss(closure: Any = None) -> None:
+        step(closure)
+
+    # A scheduler that was built on the wrapper marks its step, and complains if the mark is gone.
+    vars(step_with_loss).update(getattr(optimizer.step, "__dict__", {}))
+    optimizer.step = step_with_loss
     # The accelerator may outlive the optimizer, as after `free_memory()`.
     _watch(accelerator, weakref.ref(step))
     return inner
@@ -54,8 +61,6 @@ class _Step:
     """Takes the place of the wrapper's `step`."""
 
     def __init__(self, accelerator: Accelerator, glue: Glue, step: Callable[..., Any], log_every: int) -> None:
-        # A scheduler that was built on the wrapper marks its step, and complains if the mark is gone.
-        vars(self).update(getattr(step, "__dict__", {}))
         self.accelerator, self.glue, self.log_every = accelerator, glue, log_every
         self.losses: list[Tensor] = []
         # A method holds its wrapper, which would make a cycle.

@@ -1,7 +1,7 @@
 """Passes a step's tensors through the check, and looks closely at those that it does not know."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,9 +23,7 @@ class Inspector:
 
     def __init__(self, parameters: ParameterSet, written: Sequence[Tensor], may_compile: bool) -> None:
         self.parameters = parameters
-        # Scalar kernels read a gradient's address whether or not there is one.
-        self._nowhere = torch.zeros(2, dtype=torch.int64, device=parameters.device) if _fits(parameters) else None
-        arguments = written, len(parameters.tracked), 0 if self._nowhere is None else self._nowhere.data_ptr()
+        arguments = written, len(parameters.tracked), _nowhere(parameters.device).data_ptr() if _fits(parameters) else 0
         walker = load_walker() if may_compile and _fits(parameters) and len(written) >= NATIVE_FROM else None
         self.why_slow = walker if isinstance(walker, str) else None
         self._check: Check = NativeCheck(walker, *arguments) if isinstance(walker, Walker) else PythonCheck(*arguments)
@@ -111,6 +109,12 @@ def why_eager(parameters: ParameterSet, written: Sequence[Tensor]) -> str | None
     if sharing := _find_sharing(written)[1]:
         return f"{' and '.join(map(parameters.describe, sharing[:2]))} share memory"
     return None
+
+
+@cache
+def _nowhere(device: torch.device) -> Tensor:
+    """Scalar kernels read a gradient's address whether or not there is one, and a CUDA graph may keep it for good."""
+    return torch.zeros(2, dtype=torch.int64, device=device)
 
 
 def _find_sharing(written: Sequence[Tensor]) -> tuple[list[memory.Span], list[int]]:

@@ -1,5 +1,7 @@
 """Makes Ctrl-C wait until a change is whole."""
 
+import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +15,8 @@ _SIGNALS = [
     for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGINT")
     if hasattr(signal, name)
 ]
+_sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else None
+_Action = ctypes.c_int64 * 32  # Room for any system's `struct sigaction`.
 
 
 @contextmanager
@@ -34,14 +38,25 @@ def signals_deferred() -> Iterator[None]:
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if callable(handler := signal.getsignal(number)):
                 handlers[number] = handler
-                signal.signal(number, defer)
+                _set_python_handler(number, defer)
         is_deferring = True
         yield
     finally:
         is_deferring = False
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _set_python_handler(number, handler)
         _deliver(handlers, arrived)
+
+
+def _set_python_handler(number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+    """`signal.signal` also drops a native handler that stands in front of Python's, such as faulthandler's."""
+    native = _Action()
+    is_saved = _sigaction is not None and _sigaction(number, None, native) == 0
+    try:
+        signal.signal(number, handler)
+    finally:
+        if _sigaction is not None and is_saved:
+            _sigaction(number, native, None)
 
 
 def _deliver(handlers: dict[int, Callable[[int, FrameType | None], Any]], arrived: dict[int, FrameType | None]) -> None:

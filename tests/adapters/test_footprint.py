@@ -122,6 +122,18 @@ def test_a_model_may_get_its_memory_after_prepare(compile, kind):
     torch.testing.assert_close(model.weight, before * 0.999 - 0.1)
 
 
+def test_prepare_takes_a_wrapper_that_loads_the_groups_itself():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__([{"params": group["params"]} for group in inner.param_groups], {})
+            self.state_dict = inner.state_dict
+
+    inner = ours(Model().parameters())
+    with LiveBytes() as live:
+        wrapper = accelerate.Accelerator(cpu=True).prepare(Wrapper(inner))
+    assert (wrapper.param_groups[0]["lr"], live.peak) == (0.01, 0)
+
+
 def test_prepare_keeps_state_that_was_loaded_before_it():
     run = Run(full_stack(), random_tree(0)).train(range(2))
     before = run.snapshot()
@@ -202,6 +214,14 @@ def test_loading_takes_no_second_copy_of_the_state(has_state):
             opt.state_dict()
         opt.load_state_dict(checkpoint)
     assert 2 * Model.BYTES < live.now <= live.peak < 2.25 * Model.BYTES
+
+
+def test_loading_the_optimizers_own_tensors_takes_no_memory():
+    opt = ours(Model().parameters())
+    own = opt.state_dict()
+    with LiveBytes() as live:
+        opt.load_state_dict(own)
+    assert live.peak < Model.BYTES / 100
 
 
 def test_loading_leaves_an_earlier_state_dict_as_it_was(compile):

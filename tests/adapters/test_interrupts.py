@@ -1,5 +1,6 @@
 """A step is whole or absent, wherever a signal arrives."""
 
+import faulthandler
 import random
 import signal
 import sys
@@ -124,6 +125,19 @@ def test_a_step_that_fails_while_it_writes_blocks_stepping_and_saving_until_a_lo
             refused()
     run.opt.load_state_dict(saved)
     assert run.train([1]).opt.state[run.params["bias"]]["step"] == 2
+
+
+def test_a_native_handler_outlives_a_step(tmp_path):
+    former = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            Run(gx.sgd(1.0), 0.0).step(1.0)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, former)
+    assert "test_a_native_handler" in (tmp_path / "dump").read_text()
 
 
 def test_another_thread_can_step():

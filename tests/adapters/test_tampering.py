@@ -1,5 +1,8 @@
 """Whatever is done to tensors between steps, the next step is as eager code would take it, or is refused by name."""
 
+import collections
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -136,6 +139,32 @@ def test_state_with_too_few_elements_is_refused_by_name(compile, cut):
     moment(run).data = cut(moment(run).data)
     with pytest.raises(ValueError, match="'exp_avg' of 'second'"):
         run.opt.step()
+
+
+def test_state_in_a_reordered_dict_keeps_its_meaning(compile):
+    run, expected = warm(compile), warm(compile)
+    state = run.opt.state[run.params["first"]] = collections.OrderedDict(run.opt.state[run.params["first"]])
+    run.train([2])
+    state.move_to_end("exp_avg")
+    assert_same_bits(run.train([3]).snapshot(), expected.train([2, 3]).snapshot())
+
+
+def test_named_parameters_may_be_swapped(compile):
+    model = nn.Linear(2, 2, bias=False)
+    opt = gx.Optimizer(model.parameters(), gx.sgd(1.0), compile=compile)
+    opt.name_parameters(model.named_parameters())
+    opt.step()
+    torch.utils.swap_tensors(model.weight, nn.Parameter(torch.zeros(2, 2)))
+    model.weight.grad = torch.ones(2, 2)
+    opt.step()
+    assert model.weight.tolist() == [[-1, -1]] * 2
+
+
+def test_a_copys_state_follows_a_parameter_that_is_replaced_at_once(compile):
+    run = warm(compile)
+    opt = copy.deepcopy(run.opt)
+    opt.param_groups[0]["params"][0] = nn.Parameter(torch.zeros(3, 3))
+    assert_same_bits(opt.state_dict()["state"], run.opt.state_dict()["state"])
 
 
 def test_a_lazy_clone_keeps_its_values(compile):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import gradtx as gx
 from gradtx.compiler.tracing import unrolling
+from tests.support.planning import planned
 from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, random_tree, saved_and_loaded
 from tests.support.user_rules import FUSABLE, rule
 
@@ -61,6 +62,16 @@ def test_rounding_noise_follows_an_elements_position_when_axes_are_written_out()
     eager, fast = (Run(tx, torch.zeros(2, 40, 3), compile).train([0]) for compile in (False, True))
     assert unrolled(fast) == [[2, 3]]
     assert_same_bits(fast.snapshot()["state"], eager.snapshot()["state"])
+
+
+def test_only_the_largest_kinds_of_short_axes_are_written_out():
+    shapes = [(rank, 100) for rank in range(1, 15)]
+    _, workspace = planned(gx.adafactor(), shapes)
+    assert [family.unrolled for family in workspace.plan.trace.families if family.unrolled] == [
+        {0: 1},
+        {0: 11},
+        {0: 14},
+    ]
 
 
 def test_channels_last_convolution_matches_eager():

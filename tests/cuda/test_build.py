@@ -11,7 +11,7 @@ import torch
 import gradtx as gx
 from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
 from gradtx.compiler.planning.planner import TileKernel
-from tests.cuda.planning import planned
+from tests.support.planning import planned
 from tests.support.runs import ALL_STATS, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 

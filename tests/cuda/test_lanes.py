@@ -9,7 +9,7 @@ import gradtx as gx
 from benchmarks.cases import CASES
 from gradtx.compiler.codegen import triton_fold
 from gradtx.compiler.runtime.tiling import Tiling, tile_grid, view_extents
-from tests.cuda.planning import planned
+from tests.support.planning import planned
 from tests.support.runs import Run, full_stack
 
 MODELS = {

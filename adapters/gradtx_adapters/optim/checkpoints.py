@@ -1,6 +1,7 @@
 """The checkpoint format, and reading it: everything is checked before anything is changed."""
 
 import copy
+import itertools
 import json
 import re
 import warnings
@@ -43,6 +44,17 @@ def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
     """The same tensors, as torch gives them, in containers that the optimizer does not use."""
     groups = [{key: _containers(value) for key, value in group.items()} for group in state_dict["param_groups"]]
     return {**state_dict, "state": _containers(state_dict["state"]), "param_groups": groups}
+
+
+def stateless(groups: list[Group]) -> dict[str, Any]:
+    """A `state_dict()` as torch's optimizers give it before their first step."""
+    positions = itertools.count()
+    packed = [
+        {key: value for key, value in group.items() if key != OWN_KEY}
+        | {"params": [next(positions) for _ in group["params"]]}
+        for group in groups
+    ]
+    return detached({"state": {}, "param_groups": packed})
 
 
 class SavedEntry(NamedTuple):

@@ -139,14 +139,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
-        for name, param in named_parameters:
-            self._known_names[param] = name
+        names = {param: name for name, param in named_parameters}
+        # Only for those to come, since a weak reference stops `torch.utils.swap_tensors`.
+        for param in names.keys() - set(groups.parameters(self.param_groups)):
+            self._known_names[param] = names[param]
         if groups.given_names(self.param_groups) is not None:
             return
         positions = iter(groups.names(self.param_groups))
         for group in self.param_groups:
             pairs = zip(group["params"], positions, strict=False)
-            group["param_names"] = [self._known_names.get(param, position) for param, position in pairs]
+            group["param_names"] = [names.get(param, position) for param, position in pairs]
 
     def observe(self, **inputs: Scalar) -> None:
         """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
@@ -239,14 +241,17 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
         if is_being_prepared():
-            return {"state": {}, "param_groups": []}
+            return checkpoints.stateless(self.param_groups)
         self._stepper.require_whole()
         self._tracker.make_state_fit(self._holdings, to_device=False)
         self._record["with_state"] = sum(map(bool, self._stored_state.values()))
         return checkpoints.detached(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed."""
+        """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed.
+
+        Tensors that are this optimizer's own, as after loading a distributed checkpoint, stay in use.
+        """
         if is_being_prepared():
             return
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -280,6 +285,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self.defaults = defaults  # torch adds a key that no stage reads.
         self._assemble()
+        self._tracker.note_parameters(self.param_groups)
 
     @property
     def _record(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import Group
 
-_GRAD = operator.attrgetter("grad")
+_GRAD, _VALUES = operator.attrgetter("grad"), operator.methodcaller("values")
 
 
 class Holdings(NamedTuple):
@@ -198,5 +198,5 @@ def _contents(holdings: Holdings) -> tuple[list[Any], list[object]]:
         *(list(map(id, contents)), list(map(id, state)), list(shared)),
         *(list(map(len, dicts)), list(flatten(dicts))),
     ]
-    contents += flatten(map(dict.values, dicts))
+    contents += flatten(map(_VALUES, dicts))
     return contents, outline

@@ -101,7 +101,11 @@ class _Printer:
         if not body.stores and not body.reductions:
             return []
         family, view = kernel.family, kernel.view
-        before_tile = [self._define(node, self._scalar(node, family)) for node in body.loads if not node.axes]
+        before_tile = [
+            self._define(node, str(int(body is kernel.body)) if node.op == "present" else self._scalar(node, family))
+            for node in body.loads
+            if not node.axes
+        ]
         before_matrix, before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(7))
         operands = RowOperands(view, body, self._address)
         element = operands.element
@@ -138,12 +142,13 @@ class _Printer:
         block, block_lines = self._block(body, operands, loads, computed, results, clauses)
 
         def loops(is_usual: bool) -> list[str]:
-            row = _blocks(block, block_lines, is_usual and not operands.is_split)
+            row = _blocks(block, block_lines, is_usual and not operands.is_unrolled)
             rows = ["for (i64 r = r0; r < r1; r++) {", *operands.pointers(), *before_row, *row, *after_row, "}"]
             return ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
 
         rows = loops(is_usual=body is kernel.body)
-        if gates := [self.names[node] for node in body.loads if node.dtype == torch.bool and not node.axes]:
+        gates = [self.names[node] for node in body.loads if _is_gate(node)]
+        if gates and not operands.is_unrolled:
             # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
             known = [f"const int {gate} = 1;" for gate in gates]
             rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *loops(is_usual=False), "}"]
@@ -234,6 +239,10 @@ def _blocks(size: int | None, lines: list[str], copies_for_full_blocks: bool) ->
     full = [f"for (; j0 + {size} <= width; j0 += {size}) {{", f"const i64 j1 = j0 + {size};", *lines, "}"]
     rest = [f"for (; j0 < width; j0 += {size}) {{", f"const i64 j1 = least(width, j0 + {size});", *lines, "}"]
     return ["i64 j0 = 0;", *full * copies_for_full_blocks, *rest]
+
+
+def _is_gate(node: Node) -> bool:
+    return node.dtype == torch.bool and not node.axes and node.op != "present"
 
 
 def _register(node: Node) -> str:

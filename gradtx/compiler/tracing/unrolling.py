@@ -19,9 +19,9 @@ from gradtx.compiler.tracing.formulas import POINTWISE
 from gradtx.tensors.axes import Axes
 from gradtx.tensors.parameters import Member
 
-MOST_COPIES = 25  # Of a kernel's body. Building it takes that much longer.
+MOST_COPIES = 25  # Of a kernel's body, over all kinds of short axes. Building takes that much longer.
 LONGEST_AXIS = 15  # A longer one fills a vector by itself.
-LEAST_ELEMENTS = 1 << 16  # Fewer do not pay for kernels of their own.
+LEAST_ELEMENTS = 1 << 16  # For each copy. Fewer do not pay for kernels of their own.
 
 Position: TypeAlias = dict[int, int]  # An index along each unrolled axis.
 
@@ -44,9 +44,14 @@ def split_by_short_axes(graph: Graph, index: int, family: Family, members: list[
     kinds = defaultdict(list)
     for position in family.members:
         kinds[_short_axes(runs, members[position])].append(position)
-    for kind, positions in list(kinds.items()):
-        if kind and sum(math.prod(members[position].param.shape) for position in positions) < LEAST_ELEMENTS:
+    elements = {kind: sum(math.prod(members[each].param.shape) for each in kinds[kind]) for kind in kinds if kind}
+    spare = MOST_COPIES
+    for kind in sorted(elements, key=lambda kind: -elements[kind]):
+        copies = math.prod(size for _, size in kind)
+        if elements[kind] < LEAST_ELEMENTS * copies or (copies > 1 and copies > spare):
             kinds[()] += kinds.pop(kind)
+        elif copies > 1:
+            spare -= copies
     return [replace(family, members=sorted(positions), unrolled=dict(kind)) for kind, positions in kinds.items()]
 
 
