@@ -19,10 +19,10 @@ lint: $(VENV)/.installed-dev
 test-gpu: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a CUDA device')"
-	$(RUN) -m benchmarks $(ARGS); timed=$$?; $(RUN) -m pytest tests/cuda -m "not slow" && exit $$timed
+	$(RUN) -m benchmarks $(ARGS); timed=$$?; $(RUN) -m pytest tests/cuda && exit $$timed
 
 benchmark: $(VENV)/.installed-benchmark
-	$(BIN)/python -m benchmarks --slow-peers $(ARGS)
+	$(BIN)/python -m benchmarks --full $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.candidates import SLOW_PEERS
-from benchmarks.cases import CASES, Case
+from benchmarks.cases import CASES, SLOW_CASES, Case
 from benchmarks.cold_start import first_steps
 from benchmarks.measuring import DEVICE, Measured, measure
 
@@ -67,11 +67,13 @@ def measure_apart(case: Case, names: list[str], rounds: int) -> tuple[list[Measu
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=list(CASES))
     parser.add_argument(
         "--only", metavar="REGEX", default="", help="time only the baseline and the matching candidates"
     )
-    parser.add_argument("--slow-peers", action="store_true", help="also time the peers that take a minute to build")
+    parser.add_argument(
+        "--full", action="store_true", help="add three cases, and the peers that take a minute to build"
+    )
     parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the first case")
     parser.add_argument(
@@ -81,17 +83,18 @@ def main() -> None:
     if args.rounds is not None and args.rounds < 2:
         parser.error("--rounds must be at least 2")
     print(f"{hardware()}; torch {torch.__version__}")
+    keys = [key for key in CASES if args.full or key not in SLOW_CASES] if args.cases is None else args.cases
     has_failed = False
-    for key in args.cases:
+    for key in keys:
         case = CASES[key]
-        baseline, *others = (name for name in case.candidates if args.slow_peers or name not in SLOW_PEERS)
+        baseline, *others = (name for name in case.candidates if args.full or name not in SLOW_PEERS)
         names = [baseline, *(name for name in others if re.search(args.only, name))]
         results, left_out = measure_apart(case, names, args.rounds or case.rounds)
         has_failed |= any("FAILED" in reason for reason in left_out.values())
         megabytes = 4e-6 * sum(map(math.prod, case.shapes))
         notes = "".join(f"\n\nLeft out: {name}, because {reason}" for name, reason in left_out.items())
         print(f"\n### {case.title}: {megabytes:.1f} MB of parameters\n\n{table(results)}{notes}", flush=True)
-        if args.plot and results and key == args.cases[0]:
+        if args.plot and results and key == keys[0]:
             plot(results, f"{case.title} on {hardware()}", args.plot)
     if args.cold_start:
         print("\n| First step of the full stack | Time |\n|---|---|")

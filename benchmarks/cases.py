@@ -19,13 +19,14 @@ _RAGGED = random.Random(0)
 
 CASES = {
     "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in HOSTS], 11),
-    "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 61),
-    "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 61),
+    "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
+    "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 41),
     "resnet50": Case("ResNet-50", resnet50(), _FACTORED, 21),
     "lora8": Case("LoRA of rank 8", lora(8), _FACTORED, 21),
     "lora16": Case("LoRA of rank 16", lora(16), _FACTORED, 21),
-    "fsdp2": Case("The host's time: GPT-2's 148 tensors at a width of 8", gpt2_small(8, 8, 8), list(HOSTS), 201),
+    "fsdp2": Case("The host's time: GPT-2's 148 tensors at a width of 8", gpt2_small(8, 8, 8), list(HOSTS), 101),
     "10000x4k": Case("10,000 tensors of 4,096", [(4096,)] * 10_000, _FEW, 21),
     "1000x40k": Case("1,000 tensors of 40,960", [(40_960,)] * 1000, _FEW, 21),
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),
 }
+SLOW_CASES = "10000x4k", "1000x40k", "tiny"

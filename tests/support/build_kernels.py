@@ -1,6 +1,6 @@
 """Builds Triton sources for a GPU that need not exist. It is a process of its own, apart from the interpreter.
 
-Usage: python -m tests.cuda.build_kernels CAPABILITY SOURCES.json RESULTS.json
+Usage: python -m tests.support.build_kernels CAPABILITY SOURCES.json RESULTS.json
 """
 
 import json

@@ -60,8 +60,8 @@ def test_no_fold_is_deep(model, chain):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 @pytest.mark.parametrize("shape", [(40, 50), (30, 7, 7), (3000,)], ids=str)
 def test_the_count_of_blocks_is_what_the_kernels_run(monkeypatch, shape):
-    from triton.runtime.interpreter import interpreter_builder as builder
-
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    monkeypatch.setenv("GRADTX_BACKEND", "triton")
     run, masks, store = Run(gx.adafactor(), torch.ones(shape)).train([0]), [], builder.create_masked_store
 
     def counted(pointers, values, mask, *args):

@@ -15,6 +15,7 @@ from tests.support.planning import planned
 from tests.support.runs import ALL_STATS, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 
+pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 
@@ -29,7 +30,7 @@ def built(kernels, capability, folder):
     command = [
         sys.executable,
         "-m",
-        "tests.cuda.build_kernels",
+        "tests.support.build_kernels",
         str(capability),
         folder / "sources",
         folder / "results",
