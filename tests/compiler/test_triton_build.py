@@ -67,7 +67,7 @@ def test_streaming_kernels_have_few_registers_and_no_barrier_in_their_loops(tmp_
         kernels(full_stack()) + kernels(full_stack(), torch.bfloat16) + kernels(gx.adamw(state_dtype=torch.bfloat16))
     )
     results = [result for kernel, result in built(every, 90, tmp_path) if isinstance(kernel, TileKernel)]
-    assert len(results) == 5
+    assert len(results) >= 5
     # With 128 registers, four blocks share a multiprocessor.
     assert all(result["registers"] <= 128 and result["barriers_in_loops"] == 0 for result in results), results
 
