@@ -14,6 +14,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # It installs nothing, and a failure in one half does not cost the other's results.
 test-gpu: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -4,16 +4,20 @@ from typing import TYPE_CHECKING
 
 from gradtx import schedules
 from gradtx.core import (
+    Codec,
     Entries,
     Hyperparameter,
     Output,
+    Rule,
     Schedule,
+    Stage,
     Transform,
     apply_updates,
     chain,
     each_tensor,
     eval_params,
     factory,
+    map_stages,
     metrics,
     norm,
     once,
@@ -21,6 +25,7 @@ from gradtx.core import (
     rms,
     safe_sqrt,
     stage,
+    watch,
     within,
 )
 from gradtx.transforms.accumulation import accumulate
@@ -50,11 +55,14 @@ if TYPE_CHECKING:
     from gradtx_adapters import Optimizer
 
 __all__ = [
+    "Codec",
     "Entries",
     "Hyperparameter",
     "Optimizer",
     "Output",
+    "Rule",
     "Schedule",
+    "Stage",
     "Transform",
     "accumulate",
     "adafactor",
@@ -77,6 +85,7 @@ __all__ = [
     "freeze",
     "kahan",
     "lion",
+    "map_stages",
     "mask_zero_grads",
     "metrics",
     "muon",
@@ -106,6 +115,7 @@ __all__ = [
     "stable_adamw",
     "stage",
     "trace",
+    "watch",
     "with_state_dtype",
     "within",
 ]

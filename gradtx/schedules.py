@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core.calls import factory
-from gradtx.core.hyperparameters import Interval, Schedule, check_count
+from gradtx.core.hyperparameters import Interval, Schedule
+from gradtx.core.limits import MOST_VALUES, check_count, check_limit
 
 __all__ = ["cosine", "custom", "inverse_sqrt", "join", "linear", "warmup", "warmup_stable_decay"]
 
@@ -75,6 +76,8 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
     """Switch to the next schedule at each boundary. Each counts from its own start; a number is a constant."""
     if len(boundaries) != len(schedules) - 1:
         raise ValueError(f"boundaries must hold {len(schedules) - 1} counts, but is {boundaries!r}.")
+    count = sum(each.pieces if isinstance(each, Schedule) else 1 for each in schedules)
+    check_limit("The number of a schedule's pieces", count, MOST_VALUES)
     for previous, boundary in itertools.pairwise([0, *boundaries]):
         check_count("The next of the boundaries", boundary, previous + 1)
     pieces = [each if isinstance(each, Schedule) else linear(each, each, 1) for each in schedules]
@@ -86,7 +89,7 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
             result = torch.where(count >= boundary, piece.function((count - boundary).clamp(min=0)), result)
         return result
 
-    return Schedule(value, min(piece.low for piece in pieces), max(piece.peak for piece in pieces))
+    return Schedule(value, min(piece.low for piece in pieces), max(piece.peak for piece in pieces), count)
 
 
 def _ramp(start: float, end: float, steps: int, ease: Callable[[Tensor], Tensor]) -> Schedule:

@@ -10,6 +10,7 @@ from gradtx.execution import inspecting
 ROOT = Path(__file__).parents[1]
 
 os.environ.setdefault("GRADTX_CACHE_DIR", str(ROOT / ".kernel_cache"))
+os.environ["GRADTX_STRICT"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported.

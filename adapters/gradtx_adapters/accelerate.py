@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from gradtx.core.hyperparameters import check_count
+from gradtx.core.limits import check_count
 from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require
 from gradtx_adapters.optim.optimizer import Optimizer
 

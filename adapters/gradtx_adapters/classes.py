@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import gradtx as gx
-from gradtx.core.engine import Host, Step
+from gradtx.core.engine import Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx_adapters.optim import groups
@@ -182,14 +182,13 @@ class _SkipStepOptimizer(Optimizer):
         if "loss" not in self._observed:
             return 1 - self.step_skipped
         parameters, _ = self._tracker.read(self._holdings)
-        layout, device, collectives = self._layout, parameters.device, self._stepper.collectives
+        resolved, device, collectives = self._resolved, parameters.device, self._stepper.collectives
         collectives.start_step(parameters, None)
-        inputs = self._ranks.average(layout, parameters, collectives, self._observed_means())
-        row = groups.read_numbers(layout, self.param_groups, {})[-layout.width :]
-        settings = layout.by_setting(lambda slot: wide_scalar(row[slot], device))
+        inputs = self._ranks.average(resolved, parameters, collectives, self._observed_means())
+        hyperparameters = resolved.shared_values(groups.read_numbers(resolved, self.param_groups, {}), device)
         # With no parameters, a pure step only decides.
-        step = Step(Host(), device, self._holdings.shared, settings)
-        step.run(layout, [], {name: wide_scalar(value, device) for name, value in inputs.items()})
+        step = Step(StepHooks(), device, self._holdings.shared, hyperparameters)
+        step.run(resolved, [], {name: wide_scalar(value, device) for name, value in inputs.items()})
         return 1 - step.metrics["skipped"].float()
 
     def _replace(self, name: str, value: Scalar) -> None:

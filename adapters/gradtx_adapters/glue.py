@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparameters import check_count
+from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
+from gradtx.torch_internals import set_unscales
 from gradtx_adapters.optim.optimizer import Optimizer
 
 PREFIX = "optim/"
@@ -66,7 +67,7 @@ class Glue:
         self.optimizer, self.prefix, self.counter = optimizer, prefix, SkipCounter(patience)
         optimizer.name_parameters(names)
         # Each step's loss replaces the last one's, so the framework's own unscaling and clipping can stay.
-        optimizer._step_supports_amp_scaling = False
+        set_unscales(optimizer, False)
         self._hook = optimizer.register_step_post_hook(self.counter)
 
     def give_loss(self, microbatch_losses: list[Tensor], *, are_shares: bool) -> None:
@@ -91,4 +92,4 @@ class Glue:
     def close(self) -> None:
         self.counter.check()
         self._hook.remove()
-        self.optimizer._step_supports_amp_scaling = bool(self.optimizer.inputs)
+        set_unscales(self.optimizer, bool(self.optimizer.inputs))

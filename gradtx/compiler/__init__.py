@@ -10,17 +10,18 @@ from gradtx.compiler.ir.graph import Unfusable
 from gradtx.compiler.planning.planner import plan
 from gradtx.compiler.runtime.backend import BackendError
 from gradtx.compiler.runtime.runner import Runner
-from gradtx.compiler.tracing.tracer import trace
+from gradtx.compiler.runtime.workspace import geometry_of
+from gradtx.compiler.tracing.tracer import trace, whole_tensor_stages
 from gradtx.core.engine import Exchange
-from gradtx.core.layout import Layout
+from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.collectives import Collectives
-from gradtx.tensors.parameters import Member, ParameterSet
+from gradtx.tensors.parameters import ParameterSet
 
 __all__ = ["BackendError", "Unfusable", "compile_step", "whole_tensor_stages"]
 
 
 def compile_step(
-    layout: Layout,
+    resolved: ResolvedChain,
     parameters: ParameterSet,
     inputs: Sequence[str],
     collectives: Collectives,
@@ -32,18 +33,12 @@ def compile_step(
 
     Raises:
         Unfusable: The parameters are beyond the compiler. A rule never is: it runs through torch.
-        BackendError: Native kernels could not be built, or failed their test.
+        BackendError: Native kernels could not be built, or failed their self-test.
     """
     if native:
         building.check_device(parameters.device)
-    planned = plan(trace(layout, parameters, parameters.members, inputs, exchange))
+    planned = plan(trace(resolved, parameters, parameters.members, inputs, exchange))
+    geometry = geometry_of(planned.step, parameters.group_count)
     with torch.inference_mode(False), torch.no_grad():
-        backend = building.build(planned, parameters, layout.width, len(inputs)) if native else TorchBackend()
-        return Runner(planned, backend, parameters, collectives, layout.width, len(inputs))
-
-
-def whole_tensor_stages(
-    layout: Layout, parameters: ParameterSet, members: list[Member], inputs: Sequence[str]
-) -> list[str]:
-    """The stages that would be wrong if these members were slices of larger tensors."""
-    return list(dict.fromkeys(trace(layout, parameters, members, inputs, None).whole_tensor_stages))
+        backend = building.build(planned, geometry, parameters.device) if native else TorchBackend()
+        return Runner(planned, geometry, backend, parameters, collectives)

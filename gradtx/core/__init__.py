@@ -2,22 +2,29 @@
 
 from gradtx.core.authoring import per_tensor, stage
 from gradtx.core.calls import factory
+from gradtx.core.codecs import Codec
 from gradtx.core.hyperparameters import Hyperparameter, Schedule, within
 from gradtx.core.numerics import norm, rms, safe_sqrt
-from gradtx.core.rules import Entries, Output, each_tensor, once
+from gradtx.core.rules import Entries, Output, Rule, each_tensor, once
+from gradtx.core.stages import Stage
 from gradtx.core.transform import Transform, apply_updates, chain, eval_params, metrics
+from gradtx.core.wrapping import map_stages, watch
 
 __all__ = [
+    "Codec",
     "Entries",
     "Hyperparameter",
     "Output",
+    "Rule",
     "Schedule",
+    "Stage",
     "Transform",
     "apply_updates",
     "chain",
     "each_tensor",
     "eval_params",
     "factory",
+    "map_stages",
     "metrics",
     "norm",
     "once",
@@ -25,5 +32,6 @@ __all__ = [
     "rms",
     "safe_sqrt",
     "stage",
+    "watch",
     "within",
 ]

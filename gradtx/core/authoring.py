@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradtx.core.calls import factory
-from gradtx.core.hyperparameters import Knob, is_numeric
+from gradtx.core.hyperparameters import HyperparameterSpec, is_numeric
 from gradtx.core.rules import Function, Rule, each_tensor, names, signature_keywords
 from gradtx.core.stages import RESERVED, Initializer, Stage
 from gradtx.core.transform import Transform
@@ -49,13 +49,11 @@ def stage(
         *rules: Functions decorated with `each_tensor` or `once`. A plain function is a rule for each tensor.
         init: `(param) -> state` of the `each_tensor` rules.
         init_shared: `(zero) -> state` of the `once` rules, where `zero` is a float32 scalar on the device.
-        unmasked: Entries that an element gate must not hold even if they have the parameter's shape. An entry
-            named "step" is always one.
+        unmasked: Entries that an element gate must not hold, nor a codec encode, though they have an element for each
+            of the parameter's. An entry named "step" is always one.
         eval_weights: `(state, param, **hyperparameters) -> weights` to evaluate with.
         **hyperparameters: As for `per_tensor`.
     """
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"A stage's name must be a non-empty string, but is {name!r}.")
     declared = tuple(rule if isinstance(rule, Rule) else each_tensor()(rule) for rule in rules)
     evaluate = Rule(eval_weights, True, *signature_keywords(eval_weights, ("state", "param"))) if eval_weights else None
     for key in hyperparameters:
@@ -69,7 +67,9 @@ def stage(
         declared,
         init=Initializer(init) if init else None,
         init_shared=Initializer(init_shared) if init_shared else None,
-        knobs=tuple(Knob(key, value) for key, value in hyperparameters.items() if is_numeric(value)),
+        hyperparameters=tuple(
+            HyperparameterSpec(key, value) for key, value in hyperparameters.items() if is_numeric(value)
+        ),
         fixed={key: value for key, value in hyperparameters.items() if not is_numeric(value)},
         unmasked=("step", *names(unmasked)),
         eval_weights=evaluate,

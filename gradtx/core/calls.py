@@ -8,6 +8,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -32,9 +33,7 @@ class Built:
         return repr(self.call)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stream = io.BytesIO()
-        _LocalFunctionPickler(stream).dump(self.call)
-        return _call_again, (stream.getvalue(),)
+        return _call_again, _pickled(self.call)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -64,39 +63,52 @@ def _show(value: object) -> str:
     return repr(value)
 
 
-def _call_again(pickled: bytes) -> Any:
+def _pickled(call: Call) -> tuple[Any, ...]:
+    """The arguments for `_call_again`. A function that no other process could import is stored with all it uses."""
+    import cloudpickle  # Here, so that everything else runs from a checkout beside torch and optree alone.
+
+    holds_code = False
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            nonlocal holds_code
+            holds_code |= isinstance(obj, types.CodeType)
+            return super().reducer_override(obj)
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(call)
+    if not holds_code:
+        return (stream.getvalue(),)
+    # Bytecode serves one version of Python. For the others, a script's functions can still go by their names.
+    by_name = None
+    with suppress(pickle.PicklingError, AttributeError, TypeError):
+        by_name = pickle.dumps(call)
+    return stream.getvalue(), sys.implementation.cache_tag, by_name
+
+
+# Pickled transforms name the functions from here on, so these must stay in this module.
+
+
+def _call_again(pickled: bytes, python: str | None = None, by_name: bytes | None = None) -> Any:
+    if python not in (None, sys.implementation.cache_tag):
+        if by_name is None:
+            raise _other_python(python)
+        pickled = by_name
     call = pickle.loads(pickled)
     return call.function(*call.args, **call.kwargs)
 
 
-class _LocalFunctionPickler(pickle.Pickler):
-    """Pickles nested functions and lambdas, which have no importable name, by their code."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, types.ModuleType):
-            return importlib.import_module, (obj.__name__,)
-        if not isinstance(obj, types.FunctionType) or _is_importable(obj):
-            return NotImplemented
-        identity = (sys.implementation.cache_tag, marshal.dumps(obj.__code__), obj.__globals__["__name__"])
-        cells = [cell.cell_contents for cell in obj.__closure__ or ()]
-        # The contents follow the empty function, so that a function can refer to itself.
-        contents = (cells, obj.__defaults__, obj.__kwdefaults__, obj.__name__, vars(obj))
-        return _empty_function, identity, contents, None, None, _fill_function
-
-
-def _is_importable(function: types.FunctionType) -> bool:
-    found: object = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is function
+def _other_python(python: str | None) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(
+        f"This transform holds a nested function that was pickled by {python}. Decorate the function that "
+        "builds it with gradtx.factory to move it between Python versions."
+    )
 
 
 def _empty_function(python: str, marshalled: bytes, module: str) -> types.FunctionType:
+    """With `_fill_function`, it loads a nested function of format 1."""
     if python != sys.implementation.cache_tag:
-        raise pickle.UnpicklingError(
-            f"This transform holds a nested function that was pickled by {python}. Decorate the function that "
-            "builds it with gradtx.factory to move it between Python versions."
-        )
+        raise _other_python(python)
     code = marshal.loads(marshalled)
     cells = tuple(types.CellType() for _ in code.co_freevars)
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)

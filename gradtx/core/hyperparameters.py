@@ -1,22 +1,23 @@
-"""Numeric settings: their valid ranges, their schedules, and how a step's value is chosen."""
+"""Hyperparameters: their valid ranges, their schedules, and how a step's value is chosen."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradtx.core.calls import Built
+from gradtx.core.limits import MOST_VALUES, check_limit
 
 
 class Schedule(Built):
     """A value that is a function of the number of steps taken. `gradtx.schedules` builds them."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], low: float, peak: float) -> None:
-        self.function, self.low, self.peak = function, low, peak
+    def __init__(self, function: Callable[[Tensor], Tensor], low: float, peak: float, pieces: int = 1) -> None:
+        self.function, self.low, self.peak, self.pieces = function, low, peak, pieces
 
     def __call__(self, count: int | Tensor) -> Tensor:
         """The value after `count` steps."""
@@ -51,6 +52,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Bounded:
+    """A default with its valid range, as `within` gives it. Pickled transforms name this class."""
+
     value: Any
     interval: Interval
     length: int | None
@@ -67,13 +70,8 @@ def within(value: Hyperparameter | Sequence[Hyperparameter], interval: str, leng
         interval: The range, such as "[0, 1)" or "(0, inf]".
         length: The number of values, for a tuple such as `betas`.
     """
+    check_limit("The length of a hyperparameter", length or 0, MOST_VALUES)
     return Bounded(value, Interval(interval), length)
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    """Refuse a setting that is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
 
 
 def is_numeric(value: object) -> bool:
@@ -82,7 +80,7 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, Bounded | Real | Tensor | Schedule) and not isinstance(value, bool)
 
 
-class Knob:
+class HyperparameterSpec:
     """One hyperparameter of one stage.
 
     A step sees it as a tuple of scalars: its numbers and then, if it is scheduled, a flag that is 1 when the
@@ -135,10 +133,10 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class Setting:
-    """A knob in its place in a chain."""
+class PlacedHyperparameter:
+    """A hyperparameter in its place in a chain."""
 
-    knob: Knob
+    spec: HyperparameterSpec
     key: str  # In param groups and calls.
     full_name: str  # `<stage>.<name>`
     is_shared: bool  # Whether a rule that runs once a step reads it, so that groups cannot differ.
@@ -147,6 +145,6 @@ class Setting:
         """A call's value beats a group's, which beats the default."""
         for key in (self.full_name, self.key):
             if key in call:
-                return self.knob.scalars(key, call[key], from_call=True)
+                return self.spec.scalars(key, call[key], from_call=True)
         key = self.full_name if self.full_name in group else self.key
-        return self.knob.scalars(key, group.get(key, self.knob.default))
+        return self.spec.scalars(key, group.get(key, self.spec.default))

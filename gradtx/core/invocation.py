@@ -1,6 +1,7 @@
 """One call of one rule, with its result checked and put in a standard form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from gradtx.core import totals
+from gradtx.core.entries import Coding
 from gradtx.core.numerics import wide_scalar, widen
 from gradtx.core.rules import Entries, Output, Rule
+from gradtx.torch_internals import version
 
 
 class MutationError(RuntimeError):
@@ -18,6 +21,12 @@ class MutationError(RuntimeError):
     @classmethod
     def by(cls, stage: str) -> "MutationError":
         return cls(f"{stage} changed one of its arguments in place. Return new tensors instead.")
+
+
+class EntryMismatch(ValueError):
+    """A rule returned a state entry of another shape or kind than it got."""
+
+    entry: str
 
 
 @dataclass
@@ -40,9 +49,18 @@ class Invocation:
     tensors: tuple[Tensor, ...]  # (grad, param), or none for a rule that runs once.
     keywords: dict[str, Any]
     sealed_by: str | None = None
+    coding: Coding = field(default_factory=lambda: Coding(None, {}))
+    mask: Tensor | None = None  # Holds the elements of encoded entries.
+    watched: list[Entries] = field(default_factory=list)  # For each watched stage, as they are stored.
+    watched_codings: list[Coding] = field(default_factory=list)
 
-    def run(self) -> Result:
-        output = self._output()
+    def run(self, users_code: Callable[[], AbstractContextManager[object]] = nullcontext) -> Result:
+        """Decode, run the rule, hold elements and encode. All of the user's functions run inside `users_code()`."""
+        keywords, state = self.keywords, self.state
+        if self.coding.codec or self.watched:
+            with users_code():
+                state, keywords = self.coding.decode(state, self.tensors[0].dtype), self._with_watched(keywords)
+        output = self._output(state, keywords, users_code)
         rule, values = self.rule, output.values
         for name in values:
             if name not in rule.offers and name not in rule.metrics and name not in rule.totals:
@@ -51,9 +69,14 @@ class Invocation:
             if name not in values:
                 raise ValueError(f"{self.stage} declares the offer {name!r}, but did not return it.")
         self._check_devices(output)
+        new = {name: self._entry(name, entry, state) for name, entry in output.state.items()}
+        if self.coding.codec:
+            with users_code():
+                new = self.coding.encode(new, state, self.state, self.mask)
+            new = {name: self._entry(name, entry, self.state) for name, entry in new.items()}
         return Result(
             update=self._update(output.update),
-            state={name: self._entry(name, entry) for name, entry in output.state.items()},
+            state=new,
             offers={name: values[name] for name in rule.offers},
             metrics={name: self._metric(name, values.get(name)) for name in rule.metrics if name not in rule.totals},
             parts={name: self._parts(kind, values.get(name)) for name, kind in rule.totals.items()},
@@ -61,15 +84,25 @@ class Invocation:
             inputs={name: widen(value) for name, value in output.inputs.items()},
         )
 
-    def _output(self) -> Output:
-        state, tensors = dict(self.state), self.tensors
+    def _with_watched(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        shown: Entries = {}
+        for coding, stored in zip(self.watched_codings, self.watched, strict=True):
+            shown.update(coding.decode(stored, self.tensors[0].dtype))
+        return {**keywords, "next_state": shown} if self.watched else keywords
+
+    def _output(
+        self, given: Entries, keywords: dict[str, Any], users_code: Callable[[], AbstractContextManager[object]]
+    ) -> Output:
+        state, tensors = dict(given), self.tensors
         if tensors and tensors[0].ndim == 0:
             # Hyperparameters promote a 0-dim tensor to their dtype, and ops such as lerp refuse the mixture.
             tensors = tuple(widen(each) for each in tensors)
             state = {name: widen(each) if each.dtype == torch.float32 else each for name, each in state.items()}
-        arguments = [*tensors, *state.values(), *self.keywords.values()]
+        arguments = [*tensors, *state.values(), *keywords.values()]
+        arguments += [entry for entries in self.watched for entry in entries.values()]
         before = _versions(arguments)
-        returned = self.rule.function(state, *tensors, **self.keywords)
+        with users_code():
+            returned = self.rule.function(state, *tensors, **keywords)
         if _versions(arguments) != before:
             raise MutationError.by(self.stage)
         if isinstance(returned, Output):
@@ -79,7 +112,7 @@ class Invocation:
             raise TypeError(f"{self.stage} must return {expected}, but returned {type(returned).__name__}.")
         if not isinstance(returned[0], Tensor):
             raise TypeError(f"{self.stage} must return a tensor as its update, but returned {returned[0]!r}.")
-        for name in self.state:
+        for name in given:
             if name not in returned[1]:
                 raise ValueError(f"{self.stage} changed the state's layout: it dropped the entry {name!r}.")
         return Output(returned[0], dict(returned[1]))
@@ -105,17 +138,19 @@ class Invocation:
             )
         return update.to(grad.dtype)
 
-    def _entry(self, name: str, entry: Tensor) -> Tensor:
-        if name not in self.state:
+    def _entry(self, name: str, entry: Tensor, state: Entries) -> Tensor:
+        if name not in state:
             raise ValueError(f"{self.stage} changed the state's layout: init made no entry {name!r}.")
-        old = self.state[name]
+        old = state[name]
         if not isinstance(entry, Tensor):
             raise TypeError(f"{self.stage} changed the state's layout: {name!r} is {entry!r}, not a tensor.")
         if entry.shape != old.shape or (entry.is_floating_point() and not old.is_floating_point()):
-            raise ValueError(
+            error = EntryMismatch(
                 f"{self.stage} changed the state's layout: {name!r} was {old.dtype} {tuple(old.shape)} and became "
                 f"{entry.dtype} {tuple(entry.shape)}."
             )
+            error.entry = name
+            raise error
         # The caller may go on to write into a gradient or a parameter.
         return entry.to(old.dtype, copy=any(entry is tensor for tensor in self.tensors))
 
@@ -141,4 +176,4 @@ class Invocation:
 def _versions(arguments: list[Any]) -> list[int]:
     if torch.compiler.is_compiling():
         return []
-    return [each._version for each in arguments if isinstance(each, Tensor) and not each.is_inference()]
+    return [version(each) for each in arguments if isinstance(each, Tensor) and not each.is_inference()]

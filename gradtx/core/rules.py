@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
+from gradtx.core.limits import MOST_NAMES, check_limit
 from gradtx.core.totals import PARTS
 
 Entries: TypeAlias = dict[str, Tensor]
@@ -34,6 +35,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Rule:
+    """A function of a stage, with what it declares about itself. `each_tensor` and `once` make one.
+
+    Attributes:
+        function: The user's function. A wrapper may replace it by one that takes and returns the same.
+        per_tensor: Whether it runs on each tensor, rather than once a step.
+    """
+
     function: Function
     per_tensor: bool
     required: tuple[str, ...]
@@ -46,6 +54,10 @@ class Rule:
     always: bool = False
     final: bool = False
     hint: str = ""
+
+    def __post_init__(self) -> None:
+        declared = (self.required, self.optional, self.offers, self.metrics, self.totals)
+        check_limit(f"The number of names that {self!r} declares", max(map(len, declared)), MOST_NAMES)
 
     def takes(self, keyword: str) -> bool:
         return self.takes_any or keyword in self.required or keyword in self.optional

@@ -1,15 +1,23 @@
 """The items of a chain: stages, and partitions that send parameters down different lists of items."""
 
+import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparameters import Knob
+from gradtx.core.axes import Shape
+from gradtx.core.codecs import Codec
+from gradtx.core.describing import Describer, Outline
+from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
+from gradtx.torch_internals import constant_when_compiled
 
 # Keywords that the engine fills in for any rule that names them.
 RESERVED = ("stored_dtype", "has_gradient", "next_state", "inputs")
@@ -30,29 +38,98 @@ class Initializer:
         return {name: entry.clone() for name, entry in entries.items()}
 
 
-@dataclass(frozen=True, eq=False)
+class Watch(NamedTuple):
+    """Which state a stage's rules see in `next_state`."""
+
+    entries: tuple[str, ...]
+    items: int  # Of the items that follow it in the chain.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    """A named list of rules with their state and hyperparameters."""
+    """A named list of rules with their state and hyperparameters. `map_stages` hands them to a wrapper.
+
+    The attributes that are listed here are public, and `replace` changes them.
+
+    Attributes:
+        name: Keys the state. It has no other meaning.
+        rules: They run in order.
+        codec: How the element-wise state is stored, if not as it is.
+        is_optional: Whether a checkpoint may lack the stage's state for a parameter, which then starts afresh.
+        rounds_weights: Whether it sees to the rounding of 16-bit parameters, so that `Optimizer` adds no `kahan()`.
+    """
 
     name: str
     rules: tuple[Rule, ...]
+    codec: Codec | None = None
+    is_optional: bool = False
+    rounds_weights: bool = False
     init: Initializer | None = None
     init_shared: Initializer | None = None
-    knobs: tuple[Knob, ...] = ()
+    hyperparameters: tuple[HyperparameterSpec, ...] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
     unmasked: tuple[str, ...] = ()
     eval_weights: Rule | None = None
-    watches: int = 0  # How many of the items that follow show their state in `next_state`.
-    watched_entries: tuple[str, ...] = ()
-    state_dtype: torch.dtype | None = None
+    watch: Watch | None = None
+    describer: Describer = field(init=False)
+    _described: Callable[[Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"A stage's name must be a non-empty string, but is {self.name!r}.")
+        if not isinstance(self.codec, Codec | None):
+            raise TypeError(f"The codec of {self.name} must be a Codec or None, but is {self.codec!r}.")
+        if not all(isinstance(rule, Rule) for rule in self.rules):
+            raise TypeError(f"The rules of {self.name} must come from each_tensor or once, but are {self.rules!r}.")
+        describer = Describer(partial(_made_by, self.init), self.codec, self.unmasked, self.is_optional)
+        describe = lru_cache(maxsize=4096)(describer.describe)
+
+        # torch.compile must not trace the stand-ins, and takes only plain values for constants.
+        @constant_when_compiled
+        def described(shape: Shape, dtype: torch.dtype, outline: Outline) -> tuple[tuple[Any, ...], ...]:
+            return tuple(map(tuple, describe(shape, dtype, outline).values()))
+
+        vars(self).update(describer=describer, _described=described)
+
+    def __repr__(self) -> str:
+        return f"Stage({self.name!r})"
+
+    def replace(self, **changes: Any) -> "Stage":
+        """A copy in which some of the public attributes differ."""
+        if unknown := sorted(changes.keys() - set(_PUBLIC)):
+            raise TypeError(f"A stage's {unknown} cannot be replaced. Its public attributes are {list(_PUBLIC)}.")
+        changes["rules"] = tuple(changes.get("rules", self.rules))
+        return dataclasses.replace(self, **changes)
 
     def initial_entries(self, name: str, param: Tensor) -> Entries:
-        if self.init is None:
-            return {}
+        """The state of the parameter `name` before the first step, as it is stored."""
         try:
-            return self.init(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype)
+            entries = _made_by(self.init, param)
+            return self.coding(param, entries).encode_initial(entries, param) if self.codec else entries
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
+
+    def describe(self, param: Tensor, entries: Entries) -> dict[str, EntrySpec]:
+        if not entries:
+            return {}
+        outline = tuple([(name, _shape(entry), entry.dtype) for name, entry in entries.items()])
+        described = self._described(_shape(param), param.dtype, outline)
+        return {name: EntrySpec(*fields) for name, fields in zip(entries, described, strict=True)}
+
+    def coding(self, param: Tensor, entries: Entries) -> Coding:
+        return Coding(self.codec, self.describe(param, entries) if self.codec else {})
+
+
+_PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights")
+
+
+def _made_by(init: Initializer | None, param: Tensor) -> Entries:
+    return init(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype) if init else {}
+
+
+def _shape(tensor: Tensor) -> Shape:
+    # `index` makes torch.compile settle a symbolic size.
+    return tuple([operator.index(size) for size in tensor.shape])
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from gradtx.core.calls import Built, factory
-from gradtx.core.engine import Host, Leaf, State, Step
-from gradtx.core.layout import CHAIN, Layout, Place, Route
+from gradtx.core.engine import ParamInFlight, Step, StepHooks
+from gradtx.core.entries import Coding
+from gradtx.core.migration import upgraded
 from gradtx.core.numerics import wide_scalar, working_dtype
+from gradtx.core.placing import PlacedStage, Route
+from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.stages import Item
 from gradtx.core.tree import Flattened, PyTree, as_given, as_real
@@ -23,56 +26,69 @@ class Transform(Built):
 
     def __init__(self, items: tuple[Item, ...]) -> None:
         self._items = items
-        self._layout = Layout(items)
+        self._resolved = ResolvedChain(items)
 
     def init(self, params: PyTree) -> TreeState:
         """The state before the first step. Its layout never changes."""
         given = Flattened(params).tensors
-        routes = {name: self._layout.route(name, param) for name, param in given.items()}
-        self._layout.check_routes(routes)
+        routes = {name: self._resolved.route(name, param) for name, param in given.items()}
+        self._resolved.check_routes(routes)
         real = {name: as_real(param) for name, param in given.items()}
         device, dtype = home_device(real.values()), metric_dtype(real.values())
         state: TreeState = {CHAIN: {"metrics": {"skipped": torch.zeros((), dtype=dtype, device=device)}}}
-        for place in self._layout.places:
-            names = [name for name, route in routes.items() if place.is_on(route)]
+        passing = self._resolved.names_by_stage(routes.items())
+        for placed in self._resolved.stages:
+            names = passing[placed.name]
             parts = {
-                "params": {name: place.stage.initial_entries(name, real[name]) for name in names if place.stage.init},
-                "shared": place.initial_shared(device),
-                "metrics": {name: torch.zeros((), dtype=dtype, device=device) for name in place.initial_metrics(names)},
+                "params": {name: placed.stage.initial_entries(name, real[name]) for name in names if placed.stage.init},
+                "shared": placed.initial_shared(device),
+                "metrics": {
+                    name: torch.zeros((), dtype=dtype, device=device) for name in placed.initial_metrics(names)
+                },
             }
             if any(parts.values()):
-                state[place.name] = {name: part for name, part in parts.items() if part}
-        self._layout.check_watched_entries(item for name in real for item in _entries_of(state, name).items())
+                state[placed.name] = {name: part for name, part in parts.items() if part}
+        self._resolved.check_watched_entries(
+            (stage, entries) for stage, part in state.items() for entries in part.get("params", {}).values()
+        )
         return state
 
     def __call__(self, state: TreeState, grads: PyTree, params: PyTree, /, **inputs: Any) -> tuple[PyTree, TreeState]:
         """Take one step. `inputs` holds inputs such as `loss`, and hyperparameters for this call alone."""
-        layout, tree = self._layout, Flattened(params)
-        given = layout.split_keywords(inputs)
-        layout.require_inputs(given)
+        resolved, tree = self._resolved, Flattened(params)
+        given = resolved.split_keywords(inputs)
+        resolved.require_inputs(given)
         flat_grads = tree.match(grads, "grads")
         device = home_device(tree.tensors.values())
         devices = {device, *(param.device for param in tree.tensors.values())}
-        chosen = {setting.full_name: setting.choose(inputs, {}) for setting in layout.settings}
-        settings = {
+        chosen = {
+            hyperparameter.full_name: hyperparameter.choose(inputs, {}) for hyperparameter in resolved.hyperparameters
+        }
+        hyperparameters = {
             where: {name: tuple(wide_scalar(each, where) for each in scalars) for name, scalars in chosen.items()}
             for where in devices
         }
-        routes = {name: layout.route(name, param) for name, param in tree.tensors.items()}
-        _check_state(layout, state, routes)
-        leaves = []
+        routes = {name: resolved.route(name, param) for name, param in tree.tensors.items()}
+        _check_state(resolved, state, routes)
+        in_flight = []
         for name, param in tree.tensors.items():
             grad = flat_grads[name]
             update = None if grad is None else as_real(grad)
-            leaves.append(
-                Leaf(name, routes[name], as_real(param), update, _entries_of(state, name), settings[param.device])
-            )
+            real, route = as_real(param), routes[name]
+            stages = [placed for placed in resolved.stages_on(route) if placed.stage.init]
+            entries = {each.name: upgraded(each.stage, name, real, state[each.name]["params"][name]) for each in stages}
+            specs = {
+                each.name: each.stage.describe(real, entries[each.name])
+                for each in stages
+                if resolved.gates_elements or each.stage.codec
+            }
+            in_flight.append(ParamInFlight(name, route, real, update, entries, specs, hyperparameters[param.device]))
         shared = {name: part["shared"] for name, part in state.items() if "shared" in part}
-        step = Step(Host(), device, shared, settings[device])
+        step = Step(StepHooks(), device, shared, hyperparameters[device])
         inputs = {name: wide_scalar(value, device) for name, value in given.items()}
-        step.run(layout, [leaf for leaf in leaves if leaf.param.numel()], inputs)
-        updates = [None if leaf.update is None else as_given(leaf.update, tree.tensors[leaf.name]) for leaf in leaves]
-        return tree.rebuild(updates), _next_state(state, step, leaves)
+        step.run(resolved, [own for own in in_flight if own.param.numel()], inputs)
+        updates = [None if own.update is None else as_given(own.update, tree.tensors[own.name]) for own in in_flight]
+        return tree.rebuild(updates), _next_state(state, step, in_flight)
 
 
 @factory
@@ -105,24 +121,26 @@ def eval_params(transform: Transform, state: TreeState, params: PyTree) -> PyTre
     """The weights to evaluate with: a moving average, say. A parameter that has none is returned as it is."""
     tree = Flattened(params)
     weights: list[Tensor | None] = []
+    evaluating = [placed for placed in transform._resolved.stages if placed.stage.eval_weights]
     for name, param in tree.tensors.items():
-        entries = _entries_of(state, name)
-        for place in transform._layout.places:
-            if place.stage.eval_weights and place.name in entries:
-                param = as_given(eval_weights(place, entries[place.name], as_real(param), {}), param)
+        for placed in evaluating:
+            if (entries := state.get(placed.name, {}).get("params", {}).get(name)) is not None:
+                real = as_real(param)
+                param = as_given(eval_weights(placed, entries, placed.stage.coding(real, entries), real, {}), param)
         weights.append(param)
     return tree.rebuild(weights)
 
 
-def eval_weights(place: Place, entries: Entries, param: Tensor, group: dict[str, Any]) -> Tensor:
-    rule = place.stage.eval_weights
+def eval_weights(placed: PlacedStage, entries: Entries, coding: Coding, param: Tensor, group: dict[str, Any]) -> Tensor:
+    rule = placed.stage.eval_weights
     assert rule is not None
-    keywords = {name: value for name, value in place.stage.fixed.items() if rule.takes(name)}
-    for name, setting in place.settings.items():
+    keywords = {name: value for name, value in placed.stage.fixed.items() if rule.takes(name)}
+    for name, hyperparameter in placed.hyperparameters.items():
         if rule.takes(name):
-            scalars = tuple(wide_scalar(each, param.device) for each in setting.choose({}, group))
-            keywords[name] = scalars[: setting.knob.length] if setting.knob.length else scalars[0]
-    weights: Tensor = rule.function(entries, param.to(working_dtype(param.dtype)), **keywords)
+            scalars = tuple(wide_scalar(each, param.device) for each in hyperparameter.choose({}, group))
+            keywords[name] = scalars[: hyperparameter.spec.length] if hyperparameter.spec.length else scalars[0]
+    working = working_dtype(param.dtype)
+    weights: Tensor = rule.function(coding.decode(entries, working), param.to(working), **keywords)
     return weights.to(param.dtype)
 
 
@@ -136,29 +154,26 @@ def metric_dtype(params: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(param.dtype.to_real() == torch.float64 for param in params) else torch.float32
 
 
-def _entries_of(state: TreeState, name: str) -> State:
-    return {stage: part["params"][name] for stage, part in state.items() if name in part.get("params", {})}
-
-
-def _check_state(layout: Layout, state: TreeState, routes: dict[str, Route]) -> None:
+def _check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> None:
     if not isinstance(state, dict) or CHAIN not in state:
         raise TypeError("A transform is called as tx(state, grads, params), with a state from tx.init(params).")
+    passing = resolved.names_by_stage(routes.items())
     for name in state:
-        if name != CHAIN and not any(place.name == name for place in layout.places):
+        if name != CHAIN and name not in passing:
             raise ValueError(f"The state has a stage {name!r}, which this chain lacks. Make it with this chain's init.")
-    for place in layout.places:
-        part = state.get(place.name, {})
-        names = [name for name, route in routes.items() if place.is_on(route)]
-        if place.stage.init and set(names) != set(part.get("params", {})):
+    for placed in resolved.stages:
+        part = state.get(placed.name, {})
+        names = passing[placed.name]
+        if placed.stage.init and set(names) != set(part.get("params", {})):
             odd = sorted(set(names) ^ set(part.get("params", {})))
-            raise ValueError(f"The state of {place.name} was made for other parameters: {odd} differ.")
-        if (place.shared_metrics and "metrics" not in part) or (place.schedule_rule and "shared" not in part):
-            raise ValueError(f"The state lacks the stage {place.name!r}. Make it with this chain's init.")
+            raise ValueError(f"The state of {placed.name} was made for other parameters: {odd} differ.")
+        if (placed.shared_metrics and "metrics" not in part) or (placed.schedule_rule and "shared" not in part):
+            raise ValueError(f"The state lacks the stage {placed.name!r}. Make it with this chain's init.")
 
 
-def _next_state(state: TreeState, step: Step, leaves: list[Leaf]) -> TreeState:
-    values = step.named_metrics(leaves)
-    by_name = {leaf.name: leaf.state for leaf in leaves}
+def _next_state(state: TreeState, step: Step, in_flight: list[ParamInFlight]) -> TreeState:
+    values = step.named_metrics(in_flight)
+    by_name = {own.name: own.state for own in in_flight}
     following: TreeState = {}
     for stage, part in state.items():
         following[stage] = dict(part)

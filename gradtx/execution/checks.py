@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradtx.tensors.memory import Span, is_addressed, reach
 from gradtx.tensors.sharding import is_dtensor, local
+from gradtx.torch_internals import dispatch_keys, shard_spec
 
 
 class Finding(IntEnum):
@@ -115,6 +116,6 @@ class PythonCheck(Check):
 
 
 def _kind(tensor: Any, part: Tensor) -> tuple[object, ...]:
-    placed = None if part is tensor else tensor._spec
+    placed = None if part is tensor else shard_spec(tensor)
     strides = part.stride() if part.layout == torch.strided else None
-    return type(part), torch._C._dispatch_keys(part).raw_repr(), part.dtype, part.device, part.shape, strides, placed
+    return type(part), dispatch_keys(part), part.dtype, part.device, part.shape, strides, placed

@@ -7,17 +7,20 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from gradtx.core.engine import Exchange, Host, Leaf, Settings, State, Step
+from gradtx.core.engine import Exchange, ParamInFlight, State, Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.layout import Layout
+from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import as_real
+from gradtx.execution.program import Level
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors
 
 Writes = list[tuple[Tensor, Tensor]]  # Each a target and a value.
 
 
-class _ExchangingHost(Host):
+class _ExchangingHooks(StepHooks):
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
@@ -28,61 +31,59 @@ class _ExchangingHost(Host):
 class EagerProgram:
     def __init__(
         self,
-        layout: Layout,
+        resolved: ResolvedChain,
         parameters: ParameterSet,
         metrics: list[str],
         inputs: Sequence[str],
         exchange: Exchange | None,
         reason: str,
     ) -> None:
-        self.layout, self.parameters, self.metrics, self.inputs, self.reason = (
-            layout,
-            parameters,
-            metrics,
-            inputs,
-            reason,
-        )
-        self._host = _ExchangingHost(exchange) if exchange else Host()
+        self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
+        self.inputs, self.reason = inputs, reason
+        self._hooks = _ExchangingHooks(exchange) if exchange else StepHooks()
 
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}
 
-    def explain(self) -> str:
+    def explain(self, earlier_collectives: int = 0) -> str:
         return f"Fallback: the whole chain runs eagerly, because {self.reason}"
+
+    def show(self, level: Level) -> str:
+        return f"There is no {level}. {self.explain()}"
 
     @contextmanager
     def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> Iterator[Callable[[], Tensor]]:
-        layout, device, first_input = self.layout, self.parameters.device, len(numbers) - len(self.inputs)
+        resolved, device, first_input = self.resolved, self.parameters.device, len(numbers) - len(self.inputs)
 
         @cache
-        def settings(start: int, device: torch.device) -> Settings:
-            return layout.by_setting(lambda slot: wide_scalar(numbers[start + slot], device))
+        def hyperparameters(group: int, route: Route, device: torch.device) -> HyperparameterValues:
+            row = resolved.group_row
+            return row.values(
+                resolved.hyperparameters_on(route), numbers[group * row.width : (group + 1) * row.width], device
+            )
 
-        leaves = []
+        in_flight = []
         for member in self.parameters.members:
             # Without its Python attributes, which a traced rule cannot see either.
             param, grad = tensors.written[member.param.position].detach(), tensors.grads[member.param.position]
-            state, own_settings = (
-                state_of(member.state, tensors.written),
-                settings(member.group * layout.width, param.device),
-            )
-            update = None if grad is None else as_real(grad)
-            leaves.append(Leaf(member.name, member.route, as_real(param), update, state, own_settings))
+            update, state = None if grad is None else as_real(grad), state_of(member.state, tensors.written)
+            own = hyperparameters(member.group, member.route, param.device)
+            in_flight.append(ParamInFlight(member.name, member.route, as_real(param), update, state, member.specs, own))
         shared = state_of(self.parameters.shared, tensors.written)
-        before = [shared, *(leaf.state for leaf in leaves)]
-        step = Step(self._host, device, shared, settings(first_input - layout.width, device))
+        before = [shared, *(own.state for own in in_flight)]
+        step = Step(self._hooks, device, shared, resolved.shared_values(numbers[:first_input], device))
         inputs = zip(self.inputs, numbers[first_input:], strict=True)
-        step.run(layout, leaves, {name: wide_scalar(value, device) for name, value in inputs})
-        values, zero = step.named_metrics(leaves), wide_scalar(0.0, device)
+        step.run(resolved, in_flight, {name: wide_scalar(value, device) for name, value in inputs})
+        values, zero = step.named_metrics(in_flight), wide_scalar(0.0, device)
         metrics = torch.stack([*(values.get(name, zero).to(device) for name in self.metrics), zero])
         entries = [
             (entry, new[stage][name])
-            for old, new in zip(before, [step.shared, *(leaf.state for leaf in leaves)], strict=True)
+            for old, new in zip(before, [step.shared, *(own.state for own in in_flight)], strict=True)
             for stage in old
             for name, entry in old[stage].items()
             if new[stage][name] is not entry
         ]
-        updates = [(leaf.param, leaf.update) for leaf in leaves if leaf.update is not None]
+        updates = [(own.param, own.update) for own in in_flight if own.update is not None]
         yield partial(_write, *_apart(entries, updates), metrics.to(self.parameters.metric_dtype))
 
 

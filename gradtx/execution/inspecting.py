@@ -11,8 +11,9 @@ from gradtx.core.tree import check_match
 from gradtx.execution.checks import Check, Finding, PythonCheck
 from gradtx.execution.native_check import NativeCheck, Walker, load_walker
 from gradtx.tensors import memory
-from gradtx.tensors.parameters import Member, ParameterSet, StepTensors
+from gradtx.tensors.parameters import ParameterSet, StepTensors, TrackedParam
 from gradtx.tensors.sharding import is_dtensor, local, on_mesh_device
+from gradtx.torch_internals import sparse_parts
 
 # Building the native check takes seconds, once for each machine. Fewer tensors would never win them back.
 NATIVE_FROM = 64
@@ -62,14 +63,14 @@ class Inspector:
         bump_versions = partial(self._check.bump_versions, written)
         return StepTensors(written, grads, self._addresses, frozenset(odd_strides | self._odd_strides), bump_versions)
 
-    def _remember(self, member: Member, grad: Tensor, is_alike: bool) -> None:
+    def _remember(self, member: TrackedParam, grad: Tensor, is_alike: bool) -> None:
         # Listing a gradient in vain costs a second look, so that is the side to be on if this is interrupted.
         self._odd_strides.add(member.param.position)
         self._check.remember(self.parameters.gradient_position(member), grad)
         if is_alike:
             self._odd_strides.remove(member.param.position)
 
-    def _usable(self, member: Member, param: Any, grad: Any) -> Tensor:
+    def _usable(self, member: TrackedParam, param: Any, grad: Any) -> Tensor:
         """`grad` itself if its memory can be read as it is, and otherwise a local copy."""
         check_match(member.name, param, grad, "The gradient")
         if is_dtensor(param) != is_dtensor(grad) or (memory.is_wrapper(grad) and not memory.is_wrapper(param)):
@@ -132,5 +133,5 @@ def _fits(parameters: ParameterSet) -> bool:
 
 
 def _require_sparse_memory(grad: Tensor, name: str) -> None:
-    for part in (grad._indices(), grad._values()) if grad.is_sparse else (grad.values(),):
+    for part in sparse_parts(grad) if grad.is_sparse else (grad.values(),):
         memory.require_memory(part, f"The gradient of {name!r}")

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor
 
-from gradtx.core.layout import Layout, Route
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
 
 
 class Metrics(Mapping[str, Tensor]):
@@ -31,8 +32,6 @@ class Metrics(Mapping[str, Tensor]):
         return {name: values[position] for name, position in self._positions.items()}
 
 
-def metric_names(layout: Layout, parameters: Iterable[tuple[str, Route]]) -> list[str]:
-    names, routes = ["skipped"], list(parameters)
-    for place in layout.places:
-        names += place.initial_metrics(name for name, route in routes if place.is_on(route))
-    return names
+def metric_names(resolved: ResolvedChain, parameters: Iterable[tuple[str, Route]]) -> list[str]:
+    passing = resolved.names_by_stage(parameters)
+    return ["skipped", *(name for placed in resolved.stages for name in placed.initial_metrics(passing[placed.name]))]

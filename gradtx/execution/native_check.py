@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx import toolchain
+from gradtx import toolchain, torch_internals
 from gradtx.execution.checks import Check, Finding
 from gradtx.tensors.memory import Span, reach
 from gradtx.tensors.sharding import local
@@ -40,7 +40,9 @@ class Walker:
             function = getattr(self.functions, name)
             function.argtypes, function.restype = arguments, _WORD
         sample = torch.empty(0, device="cpu")
-        self.fields: int = self.functions.start(sample, sample._cdata)  # Of a record. 0 if it cannot find tensors.
+        self.fields: int = self.functions.start(
+            sample, torch_internals.object_address(sample)
+        )  # Of a record. 0 if it cannot find tensors.
 
 
 class NativeCheck(Check):
@@ -62,7 +64,7 @@ class NativeCheck(Check):
         assert part.ndim == self._records[self._offsets[position]]
         self._classes |= {type(tensor), type(part)}
         record = _address(self._records) + 8 * self._offsets[position]
-        self._specs[position] = None if part is tensor else tensor._spec
+        self._specs[position] = None if part is tensor else torch_internals.shard_spec(tensor)
         self._functions.remember(tensor, part, reach(part), record)
 
     def compare(self, written: list[Any], grads: list[Any]) -> tuple[Finding, list[int]]:
@@ -107,13 +109,13 @@ def _reads_tensors_right(walker: Walker) -> bool:
     check.remember(1, grad)
     check.guard([Span(param.data_ptr(), grad.data_ptr())])
     found = [check.compare([param], [each]) for each in (grad.T, memory[4:8].view(2, 2), grad.view(torch.int32), grad)]
-    version, addresses = param._version, list(check.addresses)
+    version, addresses = torch_internals.version(param), list(check.addresses)
     check.bump_versions([param], torch.tensor([[0, 2]], device="cpu"))
     memory.untyped_storage().resize_(16)
     return (
         found == [(Finding.MOVED, [0]), (Finding.SAME, [0]), (Finding.SAME, [0]), (Finding.SAME, [])]
         and addresses == [check.starts[0], check.ends[0], 1, 1]
-        and param._version == version + 1
+        and torch_internals.version(param) == version + 1
         and check.compare([param], [None])[0] == Finding.CHANGED
     )
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from gradtx.core.hyperparameters import Scalar
 from gradtx.tensors.parameters import StepTensors
+
+Level = Literal["graph", "plan", "source"]
 
 
 class Program(Protocol):
@@ -16,11 +18,14 @@ class Program(Protocol):
     def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> AbstractContextManager[Callable[[], Tensor]]:
         """Do all that can fail on bad input, and change nothing. Give a function that writes and returns the metrics.
 
-        `numbers` are a row of hyperparameters for each group, a row for the rules that run once, and the inputs.
+        `numbers` are laid out as `core/numbers.py` says.
         """
 
     def metric_positions(self) -> dict[str, int]:
         """Where each metric stands in the returned tensor. Its last element is a zero."""
 
-    def explain(self) -> str:
-        """Describe the step in words."""
+    def explain(self, earlier_collectives: int) -> str:
+        """Describe the step in words. Its count of collectives includes those that its caller makes before it."""
+
+    def show(self, level: Level) -> str:
+        """Print one level of the compiler's work."""

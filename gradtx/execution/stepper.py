@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gradtx import compiler
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.layout import Layout
+from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.eager import EagerProgram
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
@@ -32,16 +32,16 @@ class Stepper:
         self.compile, self.shard_group = compile, shard_group
         self.collectives = Collectives()
         self.metrics: Metrics | None = None
-        self.last: tuple[Layout, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
+        self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
         self._parameters: ParameterSet | None = None
-        self._choices: dict[tuple[Layout, tuple[str, ...]], Choice] = {}
+        self._choices: dict[tuple[ResolvedChain, tuple[str, ...]], Choice] = {}
         self._captured: set[Program] = set()
         self._damage: str | None = None
         self._has_warned = False
 
     def step(
         self,
-        layout: Layout,
+        resolved: ResolvedChain,
         parameters: ParameterSet,
         tensors: StepTensors,
         numbers: list[Scalar],
@@ -49,7 +49,7 @@ class Stepper:
         on_write: Callable[[], None],
     ) -> None:
         """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
-        self.last = layout, tuple(inputs)
+        self.last = resolved, tuple(inputs)
         program, positions = self.choose(parameters, *self.last)
         if is_capturing(parameters.device):
             # The graph will read this program's tables at every replay, whatever takes its place here.
@@ -79,29 +79,31 @@ class Stepper:
                 "Load a checkpoint of both."
             )
 
-    def choose(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...]) -> Choice:
+    def choose(self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...]) -> Choice:
         if parameters is not self._parameters:
             if parameters != self._parameters:
                 self._choices.clear()
             self._parameters = parameters
-        if (layout, inputs) not in self._choices:
-            names = metric_names(layout, ((member.name, member.route) for member in parameters.tracked))
-            program = self._build(parameters, layout, inputs, names)
+        if (resolved, inputs) not in self._choices:
+            names = metric_names(resolved, ((member.name, member.route) for member in parameters.tracked))
+            program = self._build(parameters, resolved, inputs, names)
             found = program.metric_positions()
             # An empty parameter's metrics read the zero at the end.
-            self._choices[layout, inputs] = Choice(program, {name: found.get(name, -1) for name in names})
-        return self._choices[layout, inputs]
+            self._choices[resolved, inputs] = Choice(program, {name: found.get(name, -1) for name in names})
+        return self._choices[resolved, inputs]
 
-    def _build(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...], metrics: list[str]) -> Program:
-        self._check_slices(parameters, layout, inputs)
+    def _build(
+        self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...], metrics: list[str]
+    ) -> Program:
+        self._check_slices(parameters, resolved, inputs)
         if parameters.tracked and self.shard_group is None:
-            layout.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
+            resolved.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
         exchange = partial(self.collectives.exchange, self.shard_group) if self.shard_group else None
 
         def eagerly(reason: str) -> Program:
             if parameters.is_sharded:
                 raise ValueError(f"DTensor parameters cannot be stepped here, because {reason}.")
-            return EagerProgram(layout, parameters, metrics, inputs, exchange, reason)
+            return EagerProgram(resolved, parameters, metrics, inputs, exchange, reason)
 
         if not parameters.members:
             return eagerly("no parameter has anything to train")
@@ -109,7 +111,7 @@ class Stepper:
             return eagerly("compile is False")
         if parameters.why_eager:
             return eagerly(self._warn(parameters.why_eager))
-        build = partial(compiler.compile_step, layout, parameters, inputs, self.collectives, exchange)
+        build = partial(compiler.compile_step, resolved, parameters, inputs, self.collectives, exchange)
         try:
             try:
                 return build(native=self.compile is not False)
@@ -121,17 +123,17 @@ class Stepper:
         except compiler.Unfusable as error:
             return eagerly(self._warn(f"the model {error}"))
 
-    def _check_slices(self, parameters: ParameterSet, layout: Layout, inputs: tuple[str, ...]) -> None:
+    def _check_slices(self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...]) -> None:
         """FSDP1 shows an optimizer flat slices of tensors, where a sum over one tensor has no meaning."""
         slices = [member for member in parameters.tracked if member.is_slice]
         if not slices:
             return
-        if stages := compiler.whole_tensor_stages(layout, parameters, slices, inputs):
+        if stages := compiler.whole_tensor_stages(resolved, parameters, slices, inputs):
             raise ValueError(
                 f"FSDP1 shows the optimizer flat slices of the parameters, but {', '.join(stages)} must see whole "
                 "tensors. Use FSDP2 (fully_shard), or for a record pass totals_only=True."
             )
-        if self.shard_group is None and layout.has_totals and dist.get_world_size() > 1:
+        if self.shard_group is None and resolved.has_totals and dist.get_world_size() > 1:
             raise ValueError(f"FSDP1 gives each rank a slice of the parameters, {NEEDS_SHARD_GROUP}.")
 
     def _warn(self, reason: str) -> str:

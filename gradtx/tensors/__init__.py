@@ -1,1 +1,1 @@
-"""Facts about torch's tensors: their axes, memory and shards. It knows no graph."""
+"""Facts about torch's tensors: their memory and shards. It knows no graph."""

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core.numerics import wide_dtype
-from gradtx.tensors.parameters import Member, ParameterSet
+from gradtx.tensors.parameters import ParameterSet, TrackedParam
 
 
 class Disagreement(ValueError):
@@ -29,7 +29,7 @@ class Collectives:
     def __init__(self) -> None:
         self._replica_groups: list[dist.ProcessGroup] = []
         self._parameters: ParameterSet | None = None
-        self._shared_members: dict[dist.ProcessGroup, list[Member]] = {}
+        self._shared_members: dict[dist.ProcessGroup, list[TrackedParam]] = {}
         self._absent: set[int] | None = None
         self._asked: set[dist.ProcessGroup] = set()
         self._alarm: Tensor | None = None
@@ -67,19 +67,21 @@ class Collectives:
         """The sum over ranks of the vectors, end to end."""
         device = vectors[0].device
         rider, digest = self._rider(group, device)
-        packed = torch.cat((*vectors, *rider))
+        packed = torch.cat(vectors if rider is None else (*vectors, rider))
         if (route := self._route(group, device)) == device:
             dist.all_reduce(packed, group=group)
         else:
             dist.all_reduce(sent := packed.to(route), group=group)
             packed.copy_(sent)
-        if rider:
+        if rider is not None:
             packed, sums = packed.split_with_sizes((packed.numel() - 1, 1))
             self._listen(group, digest, sums)
         return packed
 
     def sums_and_maxima(self, group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
         """Both in one collective: each rank's maxima are summed into slots of their own."""
+        if not maxima.numel():
+            return self.all_reduce(group, sums), maxima
         slots = maxima.new_zeros(dist.get_world_size(group), len(maxima))
         slots[dist.get_rank(group)] = maxima
         packed = self.all_reduce(group, sums, slots.flatten())
@@ -94,11 +96,13 @@ class Collectives:
     def all_gather(self, group: dist.ProcessGroup, data: Tensor) -> Tensor:
         """A row of bytes from each rank. Their number must be a multiple of 8."""
         (rider, digest), length = self._rider(group, data.device), len(data)
-        sent = torch.cat([data, *(each.view(torch.uint8) for each in rider)]).to(self._route(group, data.device))
+        sent = (data if rider is None else torch.cat([data, rider.view(torch.uint8)])).to(
+            self._route(group, data.device)
+        )
         rows = sent.new_empty(dist.get_world_size(group), len(sent))
         dist.all_gather(list(rows), sent, group=group)
         rows = rows.to(data.device)
-        if rider:
+        if rider is not None:
             self._listen(group, digest, rows[:, length:].view(torch.float64).sum(0))
         return rows[:, :length]
 
@@ -107,10 +111,10 @@ class Collectives:
             self._routes[group, device] = _reachable(group, device)
         return self._routes[group, device]
 
-    def _rider(self, group: dist.ProcessGroup, device: torch.device) -> tuple[list[Tensor], int]:
-        """One rider or none, and its digest."""
+    def _rider(self, group: dist.ProcessGroup, device: torch.device) -> tuple[Tensor | None, int]:
+        """The rider, if this collective carries one, and its digest."""
         if self._absent is None or group in self._asked or wide_dtype(device) != torch.float64:
-            return [], 0
+            return None, 0
         self._asked.add(group)
         shared = self._shared_with(group) if self._absent else ()
         absent = [index for index, member in enumerate(shared) if member.param.position in self._absent]
@@ -119,12 +123,12 @@ class Collectives:
         if device not in self._zeros:
             self._zeros[device] = torch.zeros(1, dtype=torch.float64, device=device)
         rider = self._zeros[device] if self._alarm is None else self._alarm
-        return [rider + digest if digest else rider], digest
+        return rider + digest if digest else rider, digest
 
     def _listen(self, group: dist.ProcessGroup, digest: int, sums: Tensor) -> None:
         self._alarm = (sums - digest * dist.get_world_size(group)).abs() if digest else sums
 
-    def _shared_with(self, group: dist.ProcessGroup) -> list[Member]:
+    def _shared_with(self, group: dist.ProcessGroup) -> list[TrackedParam]:
         assert self._parameters is not None
         if group not in self._shared_members:
             members, ranks = self._parameters.members, set(dist.get_process_group_ranks(group))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.tensors.axes import Axes
+from gradtx.core.axes import Axes
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.sharding import Shards, take
 

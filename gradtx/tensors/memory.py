@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import local
+from gradtx.torch_internals import is_zero_tensor
 
 Strides: TypeAlias = tuple[int, ...]
 
@@ -59,11 +60,11 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a flag changes what the memory means. Autograd hands out such gradients, and a zero one has no memory."""
-    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor)
 
 
 def materialized(tensor: Tensor) -> Tensor:
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
 
@@ -74,7 +75,7 @@ def is_addressed(tensor: Tensor) -> bool:
         (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout == torch.strided
         and not is_wrapper(tensor)
-        and not tensor._is_zerotensor()
+        and not is_zero_tensor(tensor)
     )
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.core.layout import Route
+from gradtx.core.entries import EntrySpec
+from gradtx.core.placing import Route
 from gradtx.tensors.memory import Strides, plain
 from gradtx.tensors.sharding import Shards
 
@@ -33,8 +34,8 @@ class TensorSpec(NamedTuple):
 StateSpec: TypeAlias = dict[str, dict[str, TensorSpec]]  # By stage and entry.
 
 
-class Member(NamedTuple):
-    """A parameter that has state."""
+class TrackedParam(NamedTuple):
+    """The description of a parameter that has state."""
 
     name: str
     route: Route
@@ -42,6 +43,7 @@ class Member(NamedTuple):
     param: TensorSpec
     grad_dtype: torch.dtype
     state: StateSpec
+    specs: dict[str, dict[str, EntrySpec]]  # Of the same entries.
     shards: Shards | None
     is_slice: bool  # Of a larger tensor, as FSDP1 shows them.
 
@@ -50,14 +52,14 @@ class Member(NamedTuple):
 class ParameterSet:
     """All that a program depends on. It stays equal while tensors only move in memory."""
 
-    tracked: tuple[Member, ...]
+    tracked: tuple[TrackedParam, ...]
     shared: StateSpec
     group_count: int
     device: torch.device  # Of the shared state and the metrics.
     why_eager: str | None  # Why kernels cannot work on these tensors.
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[TrackedParam]:
         """The tracked parameters that have elements."""
         return [member for member in self.tracked if math.prod(member.param.shape)]
 
@@ -89,10 +91,10 @@ class ParameterSet:
 
     # Positions in `StepTensors.addresses`, after those of the written tensors.
 
-    def gradient_position(self, member: Member) -> int:
+    def gradient_position(self, member: TrackedParam) -> int:
         return self.written_count + member.param.position
 
-    def presence_position(self, member: Member | None) -> int:
+    def presence_position(self, member: TrackedParam | None) -> int:
         """Of a flag that is 1 if the member has a gradient. For no member, it is always 1."""
         return self.written_count + len(self.tracked) + (member.param.position if member else len(self.tracked))
 

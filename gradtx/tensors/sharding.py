@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.tensors.axes import Axes, Labels
+from gradtx import torch_internals
+from gradtx.core.axes import Axes, DimAxes
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -21,7 +22,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part."""
-    part: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    part: Tensor = torch_internals.local_shard(tensor) if is_dtensor(tensor) else tensor
     return part
 
 
@@ -92,13 +93,13 @@ class Shards:
                 tensor = take(tensor, dim, self.own_indices(axis))
         return tensor
 
-    def distribute(self, tensor: Any, labels: Labels) -> Tensor:
+    def distribute(self, tensor: Any, dims: DimAxes) -> Tensor:
         """A DTensor that is laid out like the parameter, from a DTensor or from a tensor that every rank has."""
         from torch.distributed.tensor import Replicate, distribute_tensor
 
-        dims = {label[0]: dim for dim, label in enumerate(labels) if label}
+        dim_of = {axes[0]: dim for dim, axes in enumerate(dims) if axes}
         placements = tuple(
-            Replicate() if each.is_replicate() or each.dim not in dims else _along(each, dims[each.dim])
+            Replicate() if each.is_replicate() or each.dim not in dim_of else _along(each, dim_of[each.dim])
             for each in self.placements
         )
         if is_dtensor(tensor) and tensor.device_mesh == self.mesh and tuple(tensor.placements) == placements:
@@ -126,5 +127,5 @@ def _along(placement: Any, dim: int) -> Any:
 def _parts(size: int, cuts: tuple[tuple[Any, int], ...]) -> tuple[Tensor, ...]:
     parts = [torch.arange(size, device="cpu")]
     for placement, count in cuts:
-        parts = [piece for part in parts for piece in placement._split_tensor(part, count, with_padding=False)[0]]
+        parts = [piece for part in parts for piece in torch_internals.split_as_placed(placement, part, count)]
     return tuple(parts)

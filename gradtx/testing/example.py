@@ -46,7 +46,7 @@ class Example:
 
 def step_inputs(tx: gx.Transform, index: int) -> dict[str, float]:
     """A calm value for each input that the transform requires."""
-    return {name: 1 + 0.1 * math.cos(index) for name, is_required in tx._layout.inputs.items() if is_required}
+    return {name: 1 + 0.1 * math.cos(index) for name, is_required in tx._resolved.inputs.items() if is_required}
 
 
 def map_tensors(function: Any, tree: PyTree) -> PyTree:

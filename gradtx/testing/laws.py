@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import gradtx as gx
+from gradtx.core.axes import STAND_IN_SIZES
 from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example, copy_of, map_tensors, step_inputs
 
@@ -87,7 +88,7 @@ def gates(tx: gx.Transform, example: Example) -> None:
         updates, state = guarded(held, example.grads[index], params, **step_inputs(tx, index))
         expect_same_bits((updates, state), expected, "a skipped step changed the steps after it")
         params = gx.apply_updates(params, updates)
-    if not any(rule.gate == "wait" for place in tx._layout.places for rule in place.stage.rules):
+    if not any(rule.gate == "wait" for placed in tx._resolved.stages for rule in placed.stage.rules):
         _check_element_gate(gx.chain(gx.mask_zero_grads(), tx), example)
 
 
@@ -111,6 +112,8 @@ def resume(tx: gx.Transform, example: Example) -> None:
 def compiled(tx: gx.Transform, example: Example) -> None:
     """The compiled optimizer agrees with the eager one."""
     fast, eager = (train(tx, example, compile=choice) for choice in (True, False))
+    has_elements = any(param.numel() for param in fast.param_groups[0]["params"])
+    _expect(not has_elements or fast.explain().startswith("Compiled"), f"nothing was compiled: {fast.explain()}")
     got, expected = snapshot(fast), snapshot(eager)
     precision = 0.0
     for name, start in example.parameters().items():
@@ -164,17 +167,21 @@ def _check_element_gate(masked: gx.Transform, example: Example) -> None:
     tree = Flattened(example.params)
     states = [masked.init(example.params), *(state for _, state in example.steps(masked))]
     for grads, (old, new) in zip(example.grads, itertools.pairwise(states), strict=True):
-        for place, (name, grad) in itertools.product(masked._layout.places, tree.match(grads, "grads").items()):
-            if grad is None or grad.numel() < 2 or any(rule.always for rule in place.stage.rules):
+        for placed, (name, grad) in itertools.product(masked._resolved.stages, tree.match(grads, "grads").items()):
+            stage, before, after = placed.stage, *(each.get(placed.name, {}).get("params", {}) for each in (old, new))
+            if grad is None or grad.numel() < 2 or name not in before or any(rule.always for rule in stage.rules):
                 continue
-            for key, entry in old.get(place.name, {}).get("params", {}).get(name, {}).items():
-                # A row mean of a one-column matrix has an element for each gradient, yet is rightly not held.
-                is_elementwise = entry.shape == grad.shape or (entry.numel() == grad.numel() and 1 not in grad.shape)
-                if is_elementwise and key not in place.stage.unmasked:
-                    before, after = (
-                        each.reshape(grad.shape)[grad == 0] for each in (entry, new[place.name]["params"][name][key])
+            specs, sizes = stage.describe(grad, before[name]), STAND_IN_SIZES[: grad.ndim]
+            # On a stand-in, no entry has an element for each of the gradient's by chance.
+            made = stage.describer.initial.made(sizes, grad.dtype)
+            for key, spec in specs.items():
+                is_reshaped = key in made and math.prod(made[key][0]) == math.prod(sizes) and 1 not in grad.shape
+                if (spec.is_elementwise or is_reshaped) and key not in stage.unmasked and not spec.extras:
+                    held, was = (each[name][key].reshape(grad.shape)[grad == 0] for each in (after, before))
+                    advice = (
+                        "its codec must keep what it decoded" if spec.is_encoded else f"give it the shape of {name}"
                     )
-                    expect_same_bits(after, before, f"a mask did not hold {key}; give it the shape of {name}")
+                    expect_same_bits(held, was, f"a mask did not hold {key}; {advice}")
 
 
 def _expect(condition: bool, complaint: str) -> None:

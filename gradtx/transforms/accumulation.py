@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Output, Transform, each_tensor, factory, once, stage
-from gradtx.core.hyperparameters import check_count
+from gradtx.core.limits import check_count
 
 
 @factory
@@ -43,4 +43,4 @@ def accumulate(k: int) -> Transform:
     def wait(state: Entries, *, window_ends: Tensor) -> Output:
         return Output(open=window_ends)
 
-    return stage("accumulate", count, add, wait, init=init, init_shared=init_shared, unmasked=["has_accumulated"])
+    return stage("accumulate", count, add, wait, init=init, init_shared=init_shared)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, per_tensor, within
-from gradtx.core.hyperparameters import Knob
+from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.numerics import safe_sqrt, widen
 from gradtx.transforms.adam import zero_step
 from gradtx.transforms.clipping import clip_by_block_rms
@@ -35,7 +35,7 @@ def scale_by_factored_rms(decay_rate: Hyperparameter = -0.8, eps: Hyperparameter
         def average(name: str, square: Tensor) -> Tensor:
             # Saturate: an infinite moment would never decay, and would make inf / inf below.
             average = (1 - share) * state[name] + (share * (square + eps)).to(grad.dtype)
-            return average.clamp(max=torch.finfo(grad.dtype).max).to(grad.dtype)
+            return average.clamp(max=torch.finfo(grad.dtype).max)
 
         if grad.ndim < 2:
             second = average("exp_avg_sq", grad.square())
@@ -90,7 +90,7 @@ def adafactor(
     """
     if warmup_init and lr is not None:
         raise ValueError("warmup_init shapes the relative step, so it needs lr=None.")
-    Knob("eps", within(eps, "[0, inf)", 2))  # Refuses a bad pair under the name that the caller used.
+    HyperparameterSpec("eps", within(eps, "[0, inf)", 2))  # Refuses a bad pair under the name that the caller used.
     parts = [scale_by_factored_rms(decay_rate, eps[0]), clip_by_block_rms(clip_threshold)]
     parts.append(scale_by_relative_step(warmup_init) if lr is None else scale_by_lr(lr))
     if scale_parameter:

@@ -77,7 +77,6 @@ def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95) -> 
         "clip_by_norm_history",
         *(measure_grad_norm, guard_finite_norm, clip, report),
         init=init,
-        unmasked=["grad_norm_exp_avg"],
         ratio=within(ratio, "(0, inf)"),
         beta=within(beta, "[0, 1)"),
     )

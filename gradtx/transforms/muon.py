@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Transform, chain, factory, norm, per_tensor, within
-from gradtx.core.hyperparameters import check_count
+from gradtx.core.limits import MOST_ITERATIONS, check_count
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
@@ -32,7 +32,7 @@ def orthogonalize(
     From `X = G / max(norm(G), eps)`, each of `ns_steps` steps takes `X = a X + (b A + c A A) X` with `A = X X^T`.
     The iteration runs in bfloat16, as torch's does.
     """
-    check_count("ns_steps", ns_steps, 0)
+    check_count("ns_steps", ns_steps, 0, MOST_ITERATIONS)
     if len(ns_coefficients) != 3 or not all(map(math.isfinite, ns_coefficients)):
         raise ValueError(f"ns_coefficients must hold 3 finite numbers, but is {ns_coefficients!r}.")
     if adjust_lr_fn is not None and adjust_lr_fn not in _SHAPE_FACTORS:

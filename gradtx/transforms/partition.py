@@ -2,12 +2,13 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from torch import Tensor
 
-from gradtx.core import Transform, chain, factory
-from gradtx.core.stages import Partition
+from gradtx.core import Transform, factory
+from gradtx.core.limits import MOST_STAGES, check_limit
+from gradtx.core.wrapping import branch
 
 
 @factory
@@ -34,12 +35,13 @@ def partition(
         raise TypeError(f"branches must map at least one string to a transform, but is {branches!r}.")
     if default is not None and "default" in branches:
         raise ValueError('branches has the key "default", which the default branch needs.')
-    labels = tuple(branches)
+    check_limit("The number of branches", len(branches), MOST_STAGES)
+    labels = dict.fromkeys(branches)
     patterns = [(key, re.compile("|".join(map(fnmatch.translate, key.split("|"))))) for key in labels if by is None]
 
     def choose(name: str, param: Tensor) -> str:
         matches = [by(name, param)] if by else [key for key, pattern in patterns if pattern.match(name)]
-        if matches and matches[0] in labels:
+        if matches and isinstance(matches[0], Hashable) and matches[0] in labels:
             return matches[0]
         if default is None:
             reason = f"`by` gave it the label {matches[0]!r}" if by else "no pattern matches its name"
@@ -50,5 +52,4 @@ def partition(
         return "default"
 
     every = {**branches, **({} if default is None else {"default": default})}
-    items = {label: chain(transform)._items for label, transform in every.items()}
-    return Transform((Partition(items, choose, must_match=() if by else labels),))
+    return branch(every, choose, must_match=() if by else tuple(labels))

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradtx.core import Entries, Output, Transform, chain, each_tensor, factory, per_tensor, rules, totals
-from gradtx.core.rules import Function, Rule
-from gradtx.core.stages import Stage
+from gradtx.core import Entries, Output, Rule, Transform, each_tensor, factory, per_tensor, rules, totals, watch
+from gradtx.core.rules import Function
 
 
 class _Stat(NamedTuple):
@@ -94,8 +93,4 @@ def record_state(
     def measure(state: Entries, grad: Tensor, param: Tensor, *, next_state: Entries) -> Output:
         return recorder.measure({name: entry.to(param.dtype) for name, entry in next_state.items()})
 
-    watched = chain(tx)._items
-    watcher = Stage(
-        "record_state", (recorder.rule(measure, always=True),), watches=len(watched), watched_entries=entries
-    )
-    return Transform((watcher, *watched))
+    return watch(per_tensor("record_state", recorder.rule(measure, always=True)), tx, entries)

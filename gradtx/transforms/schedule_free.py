@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, stage, within
-from gradtx.core.hyperparameters import Knob, check_count
+from gradtx.core.hyperparameters import HyperparameterSpec
+from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
 from gradtx.transforms.adam import Betas, scale_by_rms, zero_step
 from gradtx.transforms.scaling import add_decayed_weights
@@ -53,7 +54,6 @@ def schedule_free(
         "schedule_free",
         update,
         init=init,
-        unmasked=["lr_max", "weight_sum", "last_beta1"],
         eval_weights=averaged,
         lr=within(lr, "[0, inf)"),
         beta1=within(beta1, "(0, 1)"),
@@ -73,7 +73,7 @@ def schedule_free_adamw(
     weight_lr_power: Hyperparameter = 2.0,
 ) -> Transform:
     """Schedule-free AdamW, as in the `schedulefree` package. In param groups, `betas` is `beta1` and `beta2`."""
-    Knob("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
+    HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     return chain(
         scale_by_rms(betas[1], eps),
         add_decayed_weights(weight_decay),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor, factory, once, safe_sqrt, stage, within
-from gradtx.core.hyperparameters import check_count
+from gradtx.core.limits import MOST_WINDOW, check_count, check_limit
 from gradtx.core.numerics import widen
 from gradtx.core.rules import names
 
@@ -49,13 +49,14 @@ def skip_on_spike(
             were skipped. So a burst cannot hide itself by raising the mean, yet a lasting change is accepted.
         measure_norm: If false, "grad_norm" is watched only on the steps that are given one.
     """
-    check_count("window", window, 2)
+    check_count("window", window, 2, MOST_WINDOW)
     check_count("holdout", holdout, 0)
     if holdout > window:
         raise ValueError(f"holdout must be at most window ({window}), or skips might never end, but is {holdout}.")
     watched = names(watch)
     if not watched or not all(isinstance(name, str) and name.isidentifier() for name in watched):
         raise ValueError(f'watch must name at least one input, such as "loss" or "grad_norm", but is {watch!r}.')
+    check_limit("window, times the number of watched values,", window * len(watched), 10 * MOST_WINDOW)
     measures = measure_norm and "grad_norm" in watched
 
     def init(zero: Tensor) -> Entries:

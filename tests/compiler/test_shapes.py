@@ -32,7 +32,7 @@ def assert_as_eager(tx, shapes, dtype=torch.float32, tolerance=1e-4):
 
 def unrolled(run):
     (choice,) = run.opt._stepper._choices.values()
-    return sorted(list(family.unrolled.values()) for family in choice.program.plan.trace.families if family.unrolled)
+    return sorted(list(family.unrolled.values()) for family in choice.program.plan.step.families if family.unrolled)
 
 
 def test_short_axes_are_written_out_under_gates_and_metrics():
@@ -67,7 +67,7 @@ def test_rounding_noise_follows_an_elements_position_when_axes_are_written_out()
 def test_only_the_largest_kinds_of_short_axes_are_written_out():
     shapes = [(rank, 100) for rank in range(1, 15)]
     _, workspace = planned(gx.adafactor(), shapes)
-    assert [family.unrolled for family in workspace.plan.trace.families if family.unrolled] == [
+    assert [family.unrolled for family in workspace.plan.step.families if family.unrolled] == [
         {0: 1},
         {0: 11},
         {0: 14},

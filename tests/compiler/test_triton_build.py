@@ -58,7 +58,7 @@ def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability)
                 ("wide_stores", [node for node, _ in kernel.body.stores]),
             ):
                 elements = triton_blocks.lanes(kernel) // triton_blocks.THREADS  # Of one thread.
-                sizes = [elements * node.dtype.itemsize for node in nodes if node.axes == kernel.view.axes]
+                sizes = [elements * node.dtype.itemsize for node in nodes if node.axes == kernel.loop.axes]
                 assert result[key] >= sum(size for size in sizes if size >= 8)
 
 

@@ -8,7 +8,8 @@ import torch
 import gradtx as gx
 from benchmarks.cases import CASES
 from gradtx.compiler.codegen import triton_fold
-from gradtx.compiler.runtime.tiling import Tiling, tile_grid, view_extents
+from gradtx.compiler.codegen.printing import tile_grid
+from gradtx.compiler.runtime.tiling import Tiling, loop_extents
 from tests.support.planning import planned
 from tests.support.runs import Run, full_stack
 
@@ -29,7 +30,7 @@ def launches(backend, workspace):
     """For each launch over elements: its blocks, their lanes, its elements, and the most blocks of one program."""
     for kernel, block, tiles in backend.shares:
         if tiles:
-            sizes = view_extents(kernel, workspace.extents[kernel.family])
+            sizes = loop_extents(kernel, workspace.extents[kernel.family])
             assert all(whole % part == 0 for _, tile in tiles for whole, part in zip(tile, block, strict=True))
             blocks = sum(math.prod(tile_grid(sizes[member], block)) for member, _ in tiles)
             longest = max(math.prod(tile_grid(map(min, sizes[member], tile), block)) for member, tile in tiles)
@@ -51,7 +52,7 @@ def test_at_least_half_of_the_lanes_are_used(model, chain):
 def test_no_fold_is_deep(model, chain):
     backend, workspace = planned(CHAINS[chain], MODELS[model])
     tiling = Tiling(workspace, backend.shares)
-    jobs = [job for each in workspace.plan.passes for job in tiling.fold_jobs(each, backend.fold_width)]
+    jobs = [job for each in workspace.plan.rounds for job in tiling.fold_jobs(each, backend.fold_width)]
     turns = [job.depth * min(w for w in triton_fold._WIDTHS if w >= job.end - job.first) / 1024 for job in jobs]
     assert max(turns, default=0) <= 128
 

@@ -13,7 +13,7 @@ def planned(tx, shapes, dtype=torch.float32):
     """A back end and a workspace."""
     opt = gx.Optimizer([torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes], tx)
     parameters, _ = opt._tracker.read(opt._holdings)
-    steps = plan(trace(opt._layout, parameters, parameters.members, opt.inputs, None))
-    geometry, row = geometry_of(steps.trace, parameters.group_count), opt._layout.width
-    workspace = Workspace(steps, geometry, parameters.device, row, row * (parameters.group_count + 1) + len(opt.inputs))
+    steps = plan(trace(opt._resolved, parameters, parameters.members, opt.inputs, None))
+    geometry = geometry_of(steps.step, parameters.group_count)
+    workspace = Workspace(steps, geometry, parameters.device)
     return TritonBackend(steps, geometry, parameters.device), workspace

@@ -7,14 +7,14 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from gradtx.core.layout import Layout
+from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 
 
-def check_zero_redundancy(layout: Layout, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
+def check_zero_redundancy(resolved: ResolvedChain, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
     if not any(_frames_of("torch.distributed.optim.zero_redundancy_optimizer")):
         return
-    if shard_group is None and layout.has_totals and dist.get_world_size() > 1:
+    if shard_group is None and resolved.has_totals and dist.get_world_size() > 1:
         raise ValueError(f"ZeroRedundancyOptimizer gives each rank some of the parameters, {NEEDS_SHARD_GROUP}.")
     if split_into > 1:
         raise ValueError(

@@ -7,23 +7,19 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy as is_uninitialized
 
 from gradtx.core.engine import State
-from gradtx.core.layout import Layout, Route
+from gradtx.core.placing import PlacedStage, Route
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import home_device
-from gradtx.core.tree import as_real
-from gradtx.tensors.axes import full_labels
-from gradtx.tensors.memory import is_freed
-from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim import groups as param_groups
-from gradtx_adapters.optim.entries import EntryMaker, Slot, placed
+from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import OWN_KEY, Group
-from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
+from gradtx_adapters.optim.saved_state import SavedEntry, StateReader, check_values, refusal
 
 FORMAT = 1
 
@@ -34,9 +30,12 @@ _SUFFIX = re.compile(r"_\d+(?=\.\w+$)")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")
 
 
-def new_record(layout: Layout) -> dict[str, Any]:
+def new_header(resolved: ResolvedChain) -> dict[str, Any]:
     """What stands under OWN_KEY. The description is one string because distributed checkpoints split dicts up."""
-    description = {"stages": _stateful_stages(layout), "keys": {each.full_name: each.key for each in layout.settings}}
+    description = {
+        "stages": _stateful_stages(resolved),
+        "keys": {each.full_name: each.key for each in resolved.hyperparameters},
+    }
     return {"format": FORMAT, "chain": json.dumps(description), "mode": "train", "with_state": 0, "shared": {}}
 
 
@@ -55,22 +54,6 @@ def stateless(groups: list[Group]) -> dict[str, Any]:
         for group in groups
     ]
     return detached({"state": {}, "param_groups": packed})
-
-
-class SavedEntry(NamedTuple):
-    """A checkpoint's tensor that has passed its checks."""
-
-    tensor: Tensor
-    slot: Slot
-    name: str
-    param: Tensor
-
-    def copy(self) -> Tensor:
-        source, param = self.tensor.detach(), self.param
-        if source.shape == param.shape and not is_dtensor(source) and not is_dtensor(param):
-            # Kernels read state in place only if it has its parameter's strides.
-            return torch.empty_like(param, dtype=self.slot.dtype).copy_(source)
-        return placed(source, self.slot, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
 
 
 @dataclass
@@ -109,35 +92,37 @@ def _is_held(current: object, saved: SavedEntry) -> bool:
     return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.param.device)
 
 
-def read(state_dict: Any, layout: Layout, maker: EntryMaker, groups: list[Group], current_mode: str) -> Loaded:
+def read(state_dict: Any, resolved: ResolvedChain, maker: EntryMaker, groups: list[Group], current_mode: str) -> Loaded:
     saved_groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
-    record = next((group[OWN_KEY] for group in saved_groups or () if OWN_KEY in group), None)
+    header = next((group[OWN_KEY] for group in saved_groups or () if OWN_KEY in group), None)
     # Distributed checkpoints drop an empty dict.
-    is_stateless = record is not None and record.get("with_state") == 0
+    is_stateless = header is not None and header.get("with_state") == 0
     if saved_groups is None or not (is_stateless or "state" in state_dict):
-        raise _refusal("it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'")
+        raise refusal("it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'")
     # torch's group holds a scheduler's current value, which must not become the peak of a schedule.
-    unscheduled: dict[str, str | None] = {setting.key: None for setting in layout.settings if setting.knob.scheduled}
-    renamed = _check_chain(record, layout) if record else unscheduled
-    mode = record["mode"] if record else "train"
+    unscheduled: dict[str, str | None] = {
+        hyperparameter.key: None for hyperparameter in resolved.hyperparameters if hyperparameter.spec.scheduled
+    }
+    renamed = _check_chain(header, resolved) if header else unscheduled
+    mode = header["mode"] if header else "train"
     if mode == "train" and current_mode == "eval":
-        raise _refusal("the evaluation weights are swapped in, and it was saved in training. Call train() first")
+        raise refusal("the evaluation weights are swapped in, and it was saved in training. Call train() first")
     names = iter(param_groups.names(groups))
-    loaded = Loaded([], {}, _read_shared(record, layout, home_device(param_groups.parameters(groups))), mode)
+    loaded = Loaded([], {}, _read_shared(header, resolved, home_device(param_groups.parameters(groups))), mode)
     for group, (saved, keys) in zip(groups, _match_groups(groups, saved_groups), strict=True):
-        route = param_groups.route_of(layout, group)
-        loaded.groups.append(_read_group(layout, route, group, saved if record else _from_adamw(saved), renamed))
+        route = param_groups.route_of(resolved, group)
+        loaded.groups.append(_read_group(resolved, route, group, saved if header else _from_adamw(saved), renamed))
         for param, key, name in zip(group["params"], keys, names, strict=False):
             if entries := state_dict.get("state", {}).get(key):
-                reader = _EntryReader(layout, maker, name, route, param)
-                loaded.state[param] = reader.own(entries, mode) if record else reader.adamw(entries)
-    if record:
-        _check_nothing_dropped(record, loaded, groups)
+                reader = StateReader(resolved, maker, name, route, param)
+                loaded.state[param] = reader.own(entries, mode) if header else reader.adamw(entries)
+    if header:
+        _check_nothing_dropped(header, loaded, groups)
     return loaded
 
 
-def _check_nothing_dropped(record: dict[str, Any], loaded: Loaded, groups: list[Group]) -> None:
-    if (dropped := record["with_state"] - len(loaded.state)) <= 0:
+def _check_nothing_dropped(header: dict[str, Any], loaded: Loaded, groups: list[Group]) -> None:
+    if (dropped := header["with_state"] - len(loaded.state)) <= 0:
         return
     pairs = zip(param_groups.names(groups), param_groups.parameters(groups), strict=True)
     reason = (
@@ -146,12 +131,8 @@ def _check_nothing_dropped(record: dict[str, Any], loaded: Loaded, groups: list[
         "only after loading"
     )
     if loaded.mode == "eval":
-        raise _refusal(f"it lacks training weights, because {reason}")
+        raise refusal(f"it lacks training weights, because {reason}")
     warnings.warn(f"The checkpoint is not whole: {reason}.", stacklevel=2)
-
-
-def _refusal(reason: str) -> ValueError:
-    return ValueError(f"The checkpoint cannot be loaded: {reason}. Nothing was changed.")
 
 
 def _containers(value: Any) -> Any:
@@ -160,25 +141,30 @@ def _containers(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
 
 
-def _stateful_stages(layout: Layout) -> list[str]:
-    """Kahan summation is left out: whether it has state depends on a parameter's dtype, not on the chain."""
-    return [
-        place.name
-        for place in layout.places
-        if place.stage.name != "kahan" and (place.stage.init or place.stage.init_shared or place.schedule_rule)
-    ]
+def _stateful_stages(resolved: ResolvedChain) -> list[str]:
+    """An optional stage is left out: whether it has state may depend on a parameter's dtype, as with `kahan`."""
+    return [placed.name for placed in resolved.stages if _has_state(placed) and not placed.stage.is_optional]
 
 
-def _check_chain(record: dict[str, Any], layout: Layout) -> dict[str, str | None]:
+def _has_state(placed: PlacedStage) -> bool:
+    return bool(placed.stage.init or placed.stage.init_shared or placed.schedule_rule)
+
+
+def _as_first_listed(resolved: ResolvedChain) -> list[str]:
+    """The first release of format 1 chose the stages to leave out by their name, which a user's could have too."""
+    return [placed.name for placed in resolved.stages if _has_state(placed) and placed.stage.name != "kahan"]
+
+
+def _check_chain(header: dict[str, Any], resolved: ResolvedChain) -> dict[str, str | None]:
     """Return the key that each of the checkpoint's hyperparameters has now, or None if its stage is gone."""
-    if record.get("format") != FORMAT:
-        raise _refusal(f"it has format {record.get('format')!r}, and this gradtx reads format {FORMAT}. Upgrade gradtx")
-    description = json.loads(record["chain"])
-    if description["stages"] != _stateful_stages(layout):
-        raise _refusal(
-            f"its stages with state are {description['stages']}, but this chain's are {_stateful_stages(layout)}"
+    if header.get("format") != FORMAT:
+        raise refusal(f"it has format {header.get('format')!r}, and this gradtx reads format {FORMAT}. Upgrade gradtx")
+    description = json.loads(header["chain"])
+    if description["stages"] not in (_stateful_stages(resolved), _as_first_listed(resolved)):
+        raise refusal(
+            f"its stages with state are {description['stages']}, but this chain's are {_stateful_stages(resolved)}"
         )
-    keys = {setting.full_name: setting.key for setting in layout.settings}
+    keys = {hyperparameter.full_name: hyperparameter.key for hyperparameter in resolved.hyperparameters}
     ours, theirs = (Counter(_SUFFIX.sub("", name) for name in each) for each in (keys, description["keys"]))
     renamed: dict[str, str | None] = {}
     for full_name, key in description["keys"].items():
@@ -197,7 +183,7 @@ def _match_groups(groups: list[Group], saved_groups: list[Group]) -> list[tuple[
     if not names or not saved_names:
         sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
         if sizes != saved_sizes:
-            raise _refusal(f"its param groups hold {saved_sizes} parameters, but this optimizer's hold {sizes}")
+            raise refusal(f"its param groups hold {saved_sizes} parameters, but this optimizer's hold {sizes}")
         return [(saved, list(saved["params"])) for saved in saved_groups]
     is_exact = set(names) == set(saved_names)
 
@@ -206,14 +192,14 @@ def _match_groups(groups: list[Group], saved_groups: list[Group]) -> list[tuple[
 
     ours, theirs = ({name for group in each for name in bare(group)} for each in (groups, saved_groups))
     if ours != theirs or len(ours) != len(names):
-        raise _refusal(
+        raise refusal(
             f"only it has the parameters {sorted(theirs - ours)}, and only this optimizer has {sorted(ours - theirs)}"
         )
     matches = []
     for group in groups:
         saved = next((saved for saved in saved_groups if set(bare(saved)) == set(bare(group))), None)
         if saved is None and group["params"]:
-            raise _refusal(f"it has no param group of just the parameters {bare(group)}")
+            raise refusal(f"it has no param group of just the parameters {bare(group)}")
         saved = saved or {**group, OWN_KEY: None}
         # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
         by_name = all(isinstance(key, str) for key in saved["params"])
@@ -222,38 +208,40 @@ def _match_groups(groups: list[Group], saved_groups: list[Group]) -> list[tuple[
     return matches
 
 
-def _read_group(layout: Layout, route: Route, group: Group, saved: Group, renamed: dict[str, str | None]) -> Group:
-    values = {key: value for key, value in group.items() if key in layout.setting_names}
+def _read_group(
+    resolved: ResolvedChain, route: Route, group: Group, saved: Group, renamed: dict[str, str | None]
+) -> Group:
+    values = {key: value for key, value in group.items() if key in resolved.hyperparameter_names}
     for key, value in saved.items():
         if key not in _STRUCTURE and (new_key := renamed.get(key, key)):
             values[new_key] = copy.deepcopy(value)
     if "branch" in saved and "branch" in group and tuple(saved["branch"]) != group["branch"]:
-        raise _refusal(f"a param group took the branch {saved['branch']}, but now takes {group['branch']}")
-    for setting in param_groups.settings_on(layout, route):
+        raise refusal(f"a param group took the branch {saved['branch']}, but now takes {group['branch']}")
+    for hyperparameter in resolved.hyperparameters_on(route):
         try:
-            setting.choose({}, values)
+            hyperparameter.choose({}, values)
         except (TypeError, ValueError) as error:
-            raise _refusal(str(error).rstrip(".")) from None
+            raise refusal(str(error).rstrip(".")) from None
     return values
 
 
-def _read_shared(record: dict[str, Any] | None, layout: Layout, device: torch.device) -> State:
-    fresh = {place.name: entries for place in layout.places if (entries := place.initial_shared(device))}
-    if record is None:
+def _read_shared(header: dict[str, Any] | None, resolved: ResolvedChain, device: torch.device) -> State:
+    fresh = {placed.name: entries for placed in resolved.stages if (entries := placed.initial_shared(device))}
+    if header is None:
         return fresh
-    saved = record.get("shared", {})
+    saved = header.get("shared", {})
     ours, theirs = (
         {f"{stage}.{name}": tuple(entry.shape) for stage, entries in each.items() for name, entry in entries.items()}
         for each in (fresh, saved)
     )
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
-            raise _refusal(
+            raise refusal(
                 f"the shape of {key} is {theirs.get(key, 'missing')} in it, but {ours.get(key, 'missing')} here"
             )
     for stage, entries in saved.items():
         for name, entry in entries.items():
-            _check_values(entry, f"{stage}.{name}", device)
+            check_values(entry, f"{stage}.{name}", device)
     return {
         stage: {name: entry.copy_(saved[stage][name]) for name, entry in entries.items()}
         for stage, entries in fresh.items()
@@ -262,58 +250,7 @@ def _read_shared(record: dict[str, Any] | None, layout: Layout, device: torch.de
 
 def _from_adamw(saved: Group) -> Group:
     if not {"betas", "amsgrad"} <= saved.keys():
-        raise _refusal("it comes neither from gradtx nor from torch.optim.AdamW")
+        raise refusal("it comes neither from gradtx nor from torch.optim.AdamW")
     if saved.get("maximize") or (saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True)):
-        raise _refusal("it comes from an Adam with maximize or with coupled weight decay, which no stage continues")
+        raise refusal("it comes from an Adam with maximize or with coupled weight decay, which no stage continues")
     return {key: value for key, value in saved.items() if key not in _TORCH_FLAGS}
-
-
-class _EntryReader:
-    def __init__(self, layout: Layout, maker: EntryMaker, name: str, route: Route, param: Tensor) -> None:
-        if is_uninitialized(param):
-            raise _refusal(f"the parameter {name!r} has no shape yet. Load the model first")
-        self.layout, self.name, self.route, self.param = layout, name, route, param
-        self.slots = maker.slots(name, route, param)
-
-    def own(self, saved: dict[str, Any], mode: str) -> dict[str, SavedEntry]:
-        slots = dict(self.slots)
-        swaps = any(place.stage.eval_weights for place in self.layout.places_on(self.route))
-        if mode == "eval" and swaps and self.param.numel():
-            if TRAIN_WEIGHTS not in saved:
-                raise _refusal(
-                    "it was saved after eval(), but lacks the training weights. Call eval() before loading too"
-                )
-            slots[TRAIN_WEIGHTS] = Slot("", "", self.param.shape, self.param.dtype, full_labels(self.param.ndim))
-        # A run that had no compensation has lost nothing that it could carry on.
-        missing = [key for key, slot in slots.items() if key not in saved and not slot.stage.endswith("kahan")]
-        extra = [key for key in saved if key not in slots]
-        if missing:
-            raise _refusal(f"the state of {self.name!r} lacks {missing}" + f", and has {extra} instead" * bool(extra))
-        if extra:
-            why = " (only a 16-bit parameter with Kahan summation has a compensation)" * ("compensation" in extra)
-            raise _refusal(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
-        for key, entry in saved.items():
-            if isinstance(entry, Tensor) and entry.dtype != slots[key].dtype:
-                raise _refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {slots[key].dtype} here")
-        return {key: self._checked(key, entry, slots[key]) for key, entry in saved.items()}
-
-    def adamw(self, saved: dict[str, Any]) -> dict[str, SavedEntry]:
-        """torch's entries go to the stage that has just those. The other stages start fresh."""
-        for stage in dict.fromkeys(slot.stage for slot in self.slots.values()):
-            keys = {slot.name: key for key, slot in self.slots.items() if slot.stage == stage}
-            if keys.keys() - {"rounding_step"} == saved.keys():
-                tensors = {keys[name]: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
-                return {key: self._checked(key, entry, self.slots[key]) for key, entry in tensors.items()}
-        raise _refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
-
-    def _checked(self, key: str, entry: Any, slot: Slot) -> SavedEntry:
-        if not isinstance(entry, Tensor) or entry.shape != slot.shape:
-            found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
-            raise _refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(slot.shape)} here")
-        _check_values(entry, f"{key} of {self.name!r}", self.param.device)
-        return SavedEntry(entry, slot, self.name, self.param)
-
-
-def _check_values(entry: Tensor, description: str, device: torch.device) -> None:
-    if (entry.is_meta and device.type != "meta") or entry.layout != torch.strided or is_freed(entry):
-        raise _refusal(f"{description} has no dense values in it: it is sparse, freed or on the meta device")

@@ -1,77 +1,83 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.tracing.families import Labeller
+from gradtx.core.axes import axes_of
 from gradtx.core.engine import State
-from gradtx.core.layout import Layout, Route
+from gradtx.core.entries import EntrySpec
+from gradtx.core.placing import PlacedStage, Route
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
-from gradtx.tensors.axes import Labels, axes_of
 from gradtx.tensors.memory import is_lazy, require_memory
 from gradtx.tensors.sharding import Shards, is_dtensor, whole
 
 
-class Slot(NamedTuple):
+class KeptEntry(NamedTuple):
     """What one key of a parameter's state must hold."""
 
-    stage: str
+    placed: PlacedStage
     name: str
     shape: torch.Size
-    dtype: torch.dtype
-    labels: Labels | None  # Known only for a sharded parameter.
+    spec: EntrySpec
+
+
+def keys_of(entries: Sequence[tuple[PlacedStage, str]]) -> list[str]:
+    """The last stage to use an entry's name owns it, and an earlier one's key is `<stage>.<name>`."""
+    owners = {name: placed for placed, name in entries}
+    return [name if owners[name] is placed else f"{placed.name}.{name}" for placed, name in entries]
 
 
 class EntryMaker:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._labeller = layout, Labeller(layout)
-        self._slots: dict[object, dict[str, Slot]] = {}
+    def __init__(self, resolved: ResolvedChain) -> None:
+        self._resolved = resolved
+        self._kept: dict[object, dict[str, KeptEntry]] = {}
         self._keys: set[str] = set()  # All that it has made. Wrappers keep entries of their own beside them.
 
-    def slots(self, name: str, route: Route, param: Tensor) -> dict[str, Slot]:
-        if _kind(route, param) not in self._slots:
+    def kept(self, name: str, route: Route, param: Tensor) -> dict[str, KeptEntry]:
+        if _kind(route, param) not in self._kept:
             self.fresh(name, route, param)
-        return self._slots[_kind(route, param)]
+        return self._kept[_kind(route, param)]
 
     def fresh(self, name: str, route: Route, param: Tensor) -> Entries:
-        """The initial state. The last stage to use an entry's name owns it, and an earlier one is `<stage>.<name>`."""
+        """The initial state."""
         require_memory(param, f"The parameter {name!r}")
         real = as_real(param.detach())
-        places = self._layout.places_on(route)
-        made = [(place.name, *item) for place in places for item in place.stage.initial_entries(name, real).items()]
-        owners = {entry: stage for stage, entry, _ in made}
-        slots, entries = {}, {}
-        for stage, entry, tensor in made:
-            key = entry if owners[entry] == stage else f"{stage}.{entry}"
-            labels = self._labeller.labels(stage, entry, tensor, real.shape, real.dtype) if is_dtensor(param) else None
-            slots[key] = Slot(stage, entry, tensor.shape, tensor.dtype, labels)
-            entries[key] = placed(tensor, slots[key], name, param, param.device)
-        self._slots[_kind(route, param)] = slots
-        self._keys.update(slots)
+        made = []
+        for placed in self._resolved.stages_on(route):
+            initial = placed.stage.initial_entries(name, real)
+            specs = placed.stage.describe(real, initial)
+            made += [(KeptEntry(placed, entry, each.shape, specs[entry]), each) for entry, each in initial.items()]
+        kept, entries = {}, {}
+        for key, (own, tensor) in zip(keys_of([own[:2] for own, _ in made]), made, strict=True):
+            kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, param.device)
+        self._kept[_kind(route, param)] = kept
+        self._keys.update(kept)
         return entries
 
     def fill(self, name: str, route: Route, param: Tensor, state: dict[str, Any]) -> None:
         """Give `state` the entries that it lacks."""
-        kept = {key for key, entry in state.items() if _has_values(entry, param.device)}
-        if not kept or not kept >= self.slots(name, route, param).keys():
-            state.update({key: entry for key, entry in self.fresh(name, route, param).items() if key not in kept})
+        filled = {key for key, entry in state.items() if _has_values(entry, param.device)}
+        if not filled or not filled >= self.kept(name, route, param).keys():
+            state.update({key: entry for key, entry in self.fresh(name, route, param).items() if key not in filled})
 
     def fit(self, name: str, route: Route, param: Tensor, state: dict[str, Any], to_device: bool) -> None:
         """Make the entries follow the parameter."""
-        slots = self.slots(name, route, param)
-        for key, slot in slots.items():
+        kept = self.kept(name, route, param)
+        for key, own in kept.items():
             _check(
                 state[key],
-                slot.shape,
+                own.shape,
                 f"The state {key!r} of {name!r}",
                 "If the parameter changed shape, delete its state.",
             )
-        for key, slot in slots.items():
-            state[key] = placed(state[key], slot, name, param, param.device if to_device else state[key].device)
-        for key in (state.keys() & self._keys) - slots.keys():
+        for key, own in kept.items():
+            state[key] = fitted(state[key], own.spec, name, param, param.device if to_device else state[key].device)
+        for key in (state.keys() & self._keys) - kept.keys():
             del state[key]
 
     def fill_shared(self, shared: State, device: torch.device) -> None:
@@ -85,15 +91,15 @@ class EntryMaker:
             shared[stage][name] = _writable(shared[stage][name].to(fresh.device, fresh.dtype))
 
     def _initial_shared(self, device: torch.device) -> list[tuple[str, str, Tensor]]:
-        return [(place.name, *item) for place in self._layout.places for item in place.initial_shared(device).items()]
+        return [(place.name, *item) for place in self._resolved.stages for item in place.initial_shared(device).items()]
 
 
-def placed(entry: Tensor, slot: Slot, name: str, param: Tensor, device: torch.device) -> Tensor:
-    """`entry` in its slot's dtype, and sharded like the parameter. It is copied only if something differs."""
+def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:
+    """`entry` in its spec's dtype, and sharded like the parameter. It is copied only if something differs."""
     shards = Shards.of(name, param)
-    if shards and slot.labels and axes_of(slot.labels):
-        return _writable(shards.distribute(entry.to(slot.dtype), slot.labels).to(device))
-    return _writable(whole(entry).to(device, slot.dtype))
+    if shards and spec.dims and axes_of(spec.dims):
+        return _writable(shards.distribute(entry.to(spec.dtype), spec.dims).to(device))
+    return _writable(whole(entry).to(device, spec.dtype))
 
 
 def _writable(entry: Tensor) -> Tensor:

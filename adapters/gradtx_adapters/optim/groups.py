@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from gradtx.core.hyperparameters import Scalar, Setting
-from gradtx.core.layout import RATE, Layout, Route
+from gradtx.core.hyperparameters import PlacedHyperparameter, Scalar
+from gradtx.core.placing import Route
+from gradtx.core.resolving import RATE, ResolvedChain
 
 Group: TypeAlias = dict[str, Any]
 
@@ -31,49 +32,42 @@ def names(groups: list[Group]) -> list[str]:
     return given_names(groups) or [str(position) for position in range(len(parameters(groups)))]
 
 
-def route_of(layout: Layout, group: Group) -> Route:
+def route_of(resolved: ResolvedChain, group: Group) -> Route:
     labels = iter(group.get("branch", ()))
-    return layout.follow(lambda _: next(labels, None))
+    return resolved.follow(lambda _: next(labels, None))
 
 
-def settings_on(layout: Layout, route: Route) -> list[Setting]:
-    return [setting for place in layout.places_on(route) for setting in place.settings.values()]
-
-
-def read_numbers(layout: Layout, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
-    """A row of every hyperparameter for each group, and one more for the rules that run once. All are checked."""
-    rows: list[list[Scalar]] = []
+def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
+    """The rows of a step's numbers, as `gradtx.core.numbers` lays them out. All are checked."""
+    numbers: list[Scalar] = []
     shared: dict[str, list[Scalar]] = {}
     for index, group in enumerate(groups):
-        rows.append([0.0] * layout.width)
-        route = route_of(layout, group)
+        row: list[Scalar] = [0.0] * resolved.group_row.width
+        route = route_of(resolved, group)
         if route and "initial_lr" in group:
-            _warn_of_idle_scheduler(layout, route, index)
-        for setting in settings_on(layout, route):
+            _warn_of_idle_scheduler(resolved, route, index)
+        for each in resolved.hyperparameters_on(route):
             try:
-                scalars = [_on_host(setting, each) for each in setting.choose(call, group)]
+                scalars = [_on_host(each, scalar) for scalar in each.choose(call, group)]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In param group {index}: {error}") from None
-            slots = layout.slots[setting.full_name]
-            rows[-1][slots.start : slots.stop] = scalars
-            if (
-                setting.is_shared
-                and group["params"]
-                and _differ(shared.setdefault(setting.full_name, scalars), scalars)
-            ):
-                raise ValueError(f"{setting.key} decides for the whole step, so all param groups must have the same.")
-    rows.append([0.0] * layout.width)
-    for setting in (setting for setting in layout.settings if setting.is_shared):
-        slots = layout.slots[setting.full_name]
-        rows[-1][slots.start : slots.stop] = shared.get(setting.full_name) or setting.choose(call, groups[0])
-    return [number for row in rows for number in row]
+            resolved.group_row.put(row, each, scalars)
+            if each.is_shared and group["params"] and _differ(shared.setdefault(each.full_name, scalars), scalars):
+                raise ValueError(f"{each.key} decides for the whole step, so all param groups must have the same.")
+        numbers += row
+    row = [0.0] * resolved.shared_row.width
+    for each in resolved.shared_hyperparameters:
+        resolved.shared_row.put(row, each, shared.get(each.full_name) or each.choose(call, groups[0]))
+    return numbers + row
 
 
-def _warn_of_idle_scheduler(layout: Layout, route: Route, index: int) -> None:
+def _warn_of_idle_scheduler(resolved: ResolvedChain, route: Route, index: int) -> None:
     """torch gives every group an `lr` once one branch has it, so a scheduler cannot notice a branch that has none."""
-    places = layout.places_on(route)
-    rates = [place.name for place in places if place.path and any(RATE in rule.offers for rule in place.stage.rules)]
-    if rates and not any("lr" in place.settings for place in places):
+    stages = resolved.stages_on(route)
+    rates = [
+        placed.name for placed in stages if placed.path and any(RATE in rule.offers for rule in placed.stage.rules)
+    ]
+    if rates and not any("lr" in placed.hyperparameters for placed in stages):
         warnings.warn(
             f"A scheduler writes the lr of param group {index}, but its rate comes from {', '.join(rates)} alone. "
             "Give that branch an lr.",
@@ -81,11 +75,11 @@ def _warn_of_idle_scheduler(layout: Layout, route: Route, index: int) -> None:
         )
 
 
-def _on_host(setting: Setting, number: Scalar) -> Scalar:
+def _on_host(hyperparameter: PlacedHyperparameter, number: Scalar) -> Scalar:
     """Check a tensor that can be read without waiting for a device."""
     if not isinstance(number, Tensor) or not number.is_cpu:
         return number
-    return setting.knob.interval.check(setting.key, number.item())
+    return hyperparameter.spec.interval.check(hyperparameter.key, number.item())
 
 
 def _differ(first: Iterable[Scalar], second: Iterable[Scalar]) -> bool:

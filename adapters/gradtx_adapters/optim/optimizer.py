@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -10,14 +10,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtx import torch_internals
 from gradtx.core import Transform, chain
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.transform import home_device
 from gradtx.execution.metrics import Metrics, metric_names
+from gradtx.execution.program import Level
 from gradtx.execution.stepper import Stepper
 from gradtx.tensors.sharding import whole
-from gradtx.transforms.precision import kahan as kahan_transform
+from gradtx.transforms import precision
 from gradtx_adapters.optim import checkpoints, groups, swapping
 from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared
 from gradtx_adapters.optim.groups import OWN_KEY, Group
@@ -50,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
-    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_record")
+    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_header")
 
     def __init__(
         self,
@@ -71,22 +73,28 @@ class Optimizer(torch.optim.Optimizer):
         self._ranks = Ranks(replica_group, shard_group)
         self._observed: dict[str, tuple[Scalar, int]] = {}
         self._assemble()
-        super().__init__(params, {setting.key: setting.knob.default for setting in reversed(self._layout.settings)})
-        self._last_record = self.param_groups[0][OWN_KEY] = checkpoints.new_record(self._layout)
+        super().__init__(
+            params,
+            {
+                hyperparameter.key: hyperparameter.spec.default
+                for hyperparameter in reversed(self._resolved.hyperparameters)
+            },
+        )
+        self._last_header = self.param_groups[0][OWN_KEY] = checkpoints.new_header(self._resolved)
         if shard_group is None:
-            routes = [groups.route_of(self._layout, group) for group in self.param_groups for _ in group["params"]]
-            self._layout.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
+            routes = [groups.route_of(self._resolved, group) for group in self.param_groups for _ in group["params"]]
+            self._resolved.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
 
     def _assemble(self) -> None:
-        places, tx = self.tx._layout.places, self.tx
-        if self._kahan is not False and not any(place.stage.name == "kahan" and not place.path for place in places):
-            state_dtype = next((place.stage.state_dtype for place in places if place.stage.state_dtype), None)
-            tx = chain(self.tx, kahan_transform(state_dtype=state_dtype))
-        self._layout, self._scaled_layout = tx._layout, chain(unscale(), tx)._layout
-        self._tracker = ParamTracker(self._layout, may_compile=self._compile is not False)
+        stages, tx = self.tx._resolved.stages, self.tx
+        if self._kahan is not False and not any(placed.stage.rounds_weights and not placed.path for placed in stages):
+            is_narrow = any(placed.stage.codec is precision.BFLOAT16 and placed.stage.init for placed in stages)
+            tx = chain(self.tx, precision.kahan(state_dtype=torch.bfloat16 if is_narrow else None))
+        self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
+        self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
         self._stepper = Stepper(self._compile, self._ranks.shard_group)
-        self._step_supports_amp_scaling = bool(self._layout.inputs)
+        torch_internals.set_unscales(self, bool(self._resolved.inputs))
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
@@ -110,19 +118,19 @@ class Optimizer(torch.optim.Optimizer):
         if self._stepper.metrics is not None:
             return self._stepper.metrics
         trained = self._tracker.trained(self._holdings)
-        names = metric_names(self._layout, ((each.name, each.route) for each in trained))
+        names = metric_names(self._resolved, ((each.name, each.route) for each in trained))
         device = home_device(groups.parameters(self.param_groups))
         return Metrics(dict.fromkeys(names, 0), torch.zeros(1, dtype=torch.float32, device=device))
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The names of the inputs that `step` and `observe` take."""
-        return tuple(self._layout.inputs)
+        return tuple(self._resolved.inputs)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
-        parts = split(self._layout, param_group, self.param_groups, self._known_names)
-        check_zero_redundancy(self._layout, self._ranks.shard_group, len(parts))
+        parts = split(self._resolved, param_group, self.param_groups, self._known_names)
+        check_zero_redundancy(self._resolved, self._ranks.shard_group, len(parts))
         if len(parts) == 1:
             # torch keeps the caller's own dict, and some callers go on to write into it.
             param_group.pop(OWN_KEY, None)
@@ -152,9 +160,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, **inputs: Scalar) -> None:
         """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
-        for name in inputs.keys() & self._layout.setting_names - self._layout.inputs.keys():
+        for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
-        for name, value in self._layout.split_keywords(inputs).items():
+        for name, value in self._resolved.split_keywords(inputs).items():
             total, count = self._observed.get(name, (0.0, 0))
             value = _scalar(value)
             self._observed[name] = (
@@ -169,8 +177,8 @@ class Optimizer(torch.optim.Optimizer):
             closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.
             **inputs: Inputs such as `loss`, which beat observed ones, and hyperparameters for this step alone.
         """
-        given = self._layout.split_keywords(inputs)
-        if self._record["mode"] != "train":
+        given = self._resolved.split_keywords(inputs)
+        if self._header["mode"] != "train":
             raise RuntimeError("The evaluation weights are swapped in. Call train() before the next step.")
         loss = None
         if closure is not None:
@@ -179,8 +187,8 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         given = self._observed_means() | given
-        if loss is not None and "loss" in self._layout.inputs and "loss" not in given:
-            given |= self._layout.split_keywords({"loss": loss})
+        if loss is not None and "loss" in self._resolved.inputs and "loss" not in given:
+            given |= self._resolved.split_keywords({"loss": loss})
         # Lightning leaves a batch out with a closure that gives neither a loss nor gradients.
         is_left_out = closure is not None and loss is None and not given and self._is_idle()
         if not is_left_out:
@@ -189,46 +197,56 @@ class Optimizer(torch.optim.Optimizer):
 
     def _is_idle(self) -> bool:
         """Whether a step with no inputs has nothing to work on. A pipeline stage gets its loss from other ranks."""
-        needs_inputs = any(self._layout.inputs.values()) and self._ranks.shard_group is None
+        needs_inputs = any(self._resolved.inputs.values()) and self._ranks.shard_group is None
         return needs_inputs and all(param.grad is None for param in groups.parameters(self.param_groups))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _step(self, given: dict[str, Any], call: dict[str, Any]) -> None:
-        layout = self._layout
+        resolved = self._resolved
         if (found_inf := getattr(self, "found_inf", None)) is not None:
             scale = getattr(self, "grad_scale", None)
-            layout = self._scaled_layout
+            resolved = self._resolved_with_scaler
             given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
-        numbers = groups.read_numbers(layout, self.param_groups, call)
+        numbers = groups.read_numbers(resolved, self.param_groups, call)
         stepper = self._stepper
         stepper.require_whole()
         parameters, tensors = self._tracker.read(self._holdings)
         stepper.collectives.start_step(parameters, tensors.grads)
-        scalars = {name: _scalar(given[name]) for name in layout.inputs if name in given}
-        inputs = self._ranks.average(layout, parameters, stepper.collectives, scalars)
+        scalars = {name: _scalar(given[name]) for name in resolved.inputs if name in given}
+        inputs = self._ranks.average(resolved, parameters, stepper.collectives, scalars)
         with _without_autocast(parameters.device):
-            stepper.step(layout, parameters, tensors, numbers, inputs, on_write=self._observed.clear)
+            stepper.step(resolved, parameters, tensors, numbers, inputs, on_write=self._observed.clear)
 
     @torch.no_grad()
-    def explain(self) -> str:
-        """Describe a step: its passes, the bytes that they move, and what runs through torch and why."""
+    def explain(self, level: Level | None = None) -> str:
+        """Describe a step: its passes, the bytes that they move, and what runs through torch and why.
+
+        Args:
+            level: Show instead the "graph" of the step, the "plan" of its kernels, or their "source".
+        """
+        if level is not None and level not in get_args(Level):
+            raise ValueError(f"level must be None or one of {list(get_args(Level))}, but is {level!r}.")
         parameters, _ = self._tracker.read(self._holdings)
-        required = tuple(name for name, is_required in self._layout.inputs.items() if is_required)
-        text = self._stepper.choose(parameters, *self._stepper.last or (self._layout, required)).program.explain()
+        required = tuple(name for name, is_required in self._resolved.inputs.items() if is_required)
+        resolved, inputs = self._stepper.last or (self._resolved, required)
+        program = self._stepper.choose(parameters, resolved, inputs).program
+        if level is not None:
+            return program.show(level)
+        text = program.explain(len(self._ranks.groups_for(resolved, parameters, inputs)))
         why_slow = self._tracker.inspector.why_slow
         return f"{text}\nThe tensors are checked in Python, because {why_slow}" if why_slow else text
 
     @torch.no_grad()
     def eval(self) -> None:
         """Swap the chain's evaluation weights into the model. It does nothing for a chain that has none."""
-        if self._record["mode"] == "train" and any(place.stage.eval_weights for place in self._layout.places):
+        if self._header["mode"] == "train" and any(placed.stage.eval_weights for placed in self._resolved.stages):
             self._swap(swapping.prepare_swap_in, "eval")
 
     @torch.no_grad()
     def train(self) -> None:
         """Swap the training weights back, bit for bit."""
-        if self._record["mode"] == "eval":
+        if self._header["mode"] == "eval":
             self._swap(swapping.prepare_swap_out, "train")
 
     def _swap(self, prepare: Callable[[ParamTracker, Holdings], Callable[[], None]], mode: str) -> None:
@@ -236,7 +254,7 @@ class Optimizer(torch.optim.Optimizer):
         swap = prepare(self._tracker, self._holdings)
         with self._stepper.changing(f"{mode}()"):
             swap()
-            self._record["mode"] = mode
+            self._header["mode"] = mode
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
@@ -244,7 +262,7 @@ class Optimizer(torch.optim.Optimizer):
             return checkpoints.stateless(self.param_groups)
         self._stepper.require_whole()
         self._tracker.make_state_fit(self._holdings, to_device=False)
-        self._record["with_state"] = sum(map(bool, self._stored_state.values()))
+        self._header["with_state"] = sum(map(bool, self._stored_state.values()))
         return checkpoints.detached(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -254,24 +272,24 @@ class Optimizer(torch.optim.Optimizer):
         """
         if is_being_prepared():
             return
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in torch_internals.load_hooks(self, "pre"):
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
         with torch.inference_mode(False), torch.no_grad():
             self._load(state_dict)
-            for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            for post_hook in torch_internals.load_hooks(self, "post"):
                 post_hook(self)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         loaded = checkpoints.read(
-            state_dict, self._layout, self._tracker.maker, self.param_groups, self._record["mode"]
+            state_dict, self._resolved, self._tracker.maker, self.param_groups, self._header["mode"]
         )
         copies = loaded.copy_new_state(self._stored_state)
         with self._stepper.changing("loading a checkpoint"):
             loaded.replace_state(self._stored_state, copies)
             for group, values in zip(self.param_groups, loaded.groups, strict=True):
                 group.update(values)
-            self._record.update(shared=loaded.shared, mode=loaded.mode)
+            self._header.update(shared=loaded.shared, mode=loaded.mode)
             self._observed.clear()
             self._stepper.collectives.last_step_disagreed()  # That step no longer counts.
             self._tracker.note_parameters(self.param_groups)
@@ -288,20 +306,20 @@ class Optimizer(torch.optim.Optimizer):
         self._tracker.note_parameters(self.param_groups)
 
     @property
-    def _record(self) -> dict[str, Any]:
+    def _header(self) -> dict[str, Any]:
         """What belongs to no parameter. It moves to the new first group if groups are reordered or removed."""
-        record: dict[str, Any] | None = self.param_groups[0].get(OWN_KEY)
-        if record is None:
+        header: dict[str, Any] | None = self.param_groups[0].get(OWN_KEY)
+        if header is None:
             for group in self.param_groups:
                 group.pop(OWN_KEY, None)
-            record = self.param_groups[0][OWN_KEY] = self._last_record
-        if record is not self._last_record:
-            self._last_record = record
-        return record
+            header = self.param_groups[0][OWN_KEY] = self._last_header
+        if header is not self._last_header:
+            self._last_header = header
+        return header
 
     def _observe_anew(self, name: str, value: Scalar) -> None:
         """Observe an input in place of its earlier values, which a refused one leaves as they are."""
-        self._layout.split_keywords({name: value})
+        self._resolved.split_keywords({name: value})
         self._observed.pop(name, None)
         self.observe(**{name: value})
 
@@ -310,7 +328,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _holdings(self) -> Holdings:
-        return Holdings(self.param_groups, self._stored_state, self._record["shared"])
+        return Holdings(self.param_groups, self._stored_state, self._header["shared"])
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """What ranks must agree on before a step."""
 
 import zlib
+from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -8,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.layout import Layout
 from gradtx.core.numerics import wide_scalar
+from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
@@ -42,23 +43,23 @@ class Ranks:
         return Ranks, (self.replica_group, None)
 
     def average(
-        self, layout: Layout, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]
+        self, resolved: ResolvedChain, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]
     ) -> dict[str, Scalar]:
         """Each input's mean over the ranks that have it, so that all of them decide alike on a skip."""
         if self.shard_group is None:
-            layout.require_inputs(given)
-        groups = self._groups(parameters) if given or (self.shard_group and layout.inputs) else []
+            resolved.require_inputs(given)
+        groups = self.groups_for(resolved, parameters, given)
         if not groups:
-            layout.require_inputs(given)
+            resolved.require_inputs(given)
             return given
         # The sum of these digests and of their squares shows whether all ranks have the same.
         shapes = [member.param.shape for member in parameters.tracked] if self._compares_models else []
         model = float(zlib.crc32(repr(shapes).encode()) % 4096)
         device = parameters.device
-        known_here = (*(float(name in given) for name in layout.inputs), model, model * model, 1.0)
+        known_here = (*(float(name in given) for name in resolved.inputs), model, model * model, 1.0)
         if (known_here, device) not in self._constants:
             self._constants[known_here, device] = torch.stack([wide_scalar(each, device) for each in known_here])
-        values = [_as_vector(given.get(name, 0.0), device) for name in layout.inputs]
+        values = [_as_vector(given.get(name, 0.0), device) for name in resolved.inputs]
         packed = collectives.all_reduce(groups[0], *values, self._constants[known_here, device])
         for group in groups[1:]:
             packed = collectives.all_reduce(group, packed)
@@ -67,20 +68,25 @@ class Ranks:
             total, squares, count = models.tolist()
             if total * total == squares * count:
                 collectives.hold_replicas(groups)
-            elif layout.has_totals:
+            elif resolved.has_totals:
                 raise ValueError(f"The ranks hold different parameters, {NEEDS_SHARD_GROUP}, or replica_group=False.")
         self._compares_models = False
-        lacks_some = self.shard_group is not None and len(given) < len(layout.inputs)
-        known = counts.tolist() if lacks_some else [name in given for name in layout.inputs]
+        lacks_some = self.shard_group is not None and len(given) < len(resolved.inputs)
+        known = counts.tolist() if lacks_some else [name in given for name in resolved.inputs]
         means: dict[str, Scalar] = {
             name: mean
-            for name, mean, count in zip(layout.inputs, (sums / counts).unbind(), known, strict=True)
+            for name, mean, count in zip(resolved.inputs, (sums / counts).unbind(), known, strict=True)
             if count
         }
-        layout.require_inputs(means)
+        resolved.require_inputs(means)
         return means
 
-    def _groups(self, parameters: ParameterSet) -> list[dist.ProcessGroup]:
+    def groups_for(
+        self, resolved: ResolvedChain, parameters: ParameterSet, given: Collection[str]
+    ) -> list[dist.ProcessGroup]:
+        """Those over which these inputs are averaged, each in one collective."""
+        if not given and not (self.shard_group and resolved.inputs):
+            return []
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return []
         if parameters is not self._checked:

@@ -6,16 +6,19 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from gradtx.core.layout import Layout, Route
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import check_parameter
-from gradtx_adapters.optim.groups import OWN_KEY, Group, given_names, names, parameters, settings_on
+from gradtx_adapters.optim.groups import OWN_KEY, Group, given_names, names, parameters
 
 # Groups may hold any key, so only those that other optimizers act on can be known for mistakes.
 _ACTS_IF_SET = "lr betas eps weight_decay momentum dampening max_norm max_grad_norm max_grad_norm_ratio maximize"
 _FIXED_BY_THE_CHAIN = "amsgrad nesterov beta1 decouple_lr scale_parameter relative_step warmup_init selective_updates"
 
 
-def split(layout: Layout, group: Group, existing: list[Group], known_names: Mapping[Tensor, str]) -> list[Group]:
+def split(
+    resolved: ResolvedChain, group: Group, existing: list[Group], known_names: Mapping[Tensor, str]
+) -> list[Group]:
     """One group for each branch, with that branch's defaults. `known_names` serve parameters that come without."""
     if not isinstance(group, dict) or "params" not in group:
         raise TypeError(f"A param group must be a dict with the key 'params', but is {group!r}.")
@@ -45,37 +48,37 @@ def split(layout: Layout, group: Group, existing: list[Group], known_names: Mapp
             raise ValueError(f"params has two parameters named {name!r}.")
         taken[id(param)] = name
         taken_names.add(name)
-        route = layout.route(name, param) if has_name else _route_without_name(layout, name, param)
+        route = resolved.route(name, param) if has_name else _route_without_name(resolved, name, param)
         routed.setdefault(route, []).append(item)
-    _warn_of_unused_keys(layout, group)
+    _warn_of_unused_keys(resolved, group)
     parts = []
     for route, own in (routed or {(): []}).items():
         part = {key: value for key, value in group.items() if key not in (OWN_KEY, "param_names")} | {"params": own}
-        for setting in settings_on(layout, route):
-            setting.choose({}, part)
-            part.setdefault(setting.key, setting.knob.default)
+        for hyperparameter in resolved.hyperparameters_on(route):
+            hyperparameter.choose({}, part)
+            part.setdefault(hyperparameter.key, hyperparameter.spec.default)
         labels = tuple(label for _, label in route)
         if len(routed) > 1 and isinstance(group.get("name"), str):
             part["name"] = "/".join([group["name"], *labels])  # Loggers tell groups apart by it.
-        parts.append(part | ({"branch": labels} if layout.forks else {}))
+        parts.append(part | ({"branch": labels} if resolved.partitions else {}))
     return parts
 
 
-def _warn_of_unused_keys(layout: Layout, group: Group) -> None:
+def _warn_of_unused_keys(resolved: ResolvedChain, group: Group) -> None:
     is_set = [key for key in _ACTS_IF_SET.split() if isinstance(group.get(key), Tensor) or group.get(key)]
     for key in (*is_set, *_FIXED_BY_THE_CHAIN.split()):
-        if key in group and key not in layout.setting_names:
+        if key in group and key not in resolved.hyperparameter_names:
             warnings.warn(f"A param group sets {key}={group[key]!r}, which no stage of the chain reads.", stacklevel=4)
 
 
-def _route_without_name(layout: Layout, position: str, param: Tensor) -> Route:
+def _route_without_name(resolved: ResolvedChain, position: str, param: Tensor) -> Route:
     """A function that looked for "embed" in a position would silently choose the wrong branch."""
     no_name: Any = _NoName()
     try:
-        return layout.route(no_name, param)
+        return resolved.route(no_name, param)
     except Exception:
-        if not any(fork.partition.must_match for fork in layout.forks):
-            layout.route(position, param)  # Raises if the fault lay elsewhere.
+        if not any(placed.partition.must_match for placed in resolved.partitions):
+            resolved.route(position, param)  # Raises if the fault lay elsewhere.
     raise ValueError("partition reads the parameters' names, but params has none. Pass model.named_parameters().")
 
 

@@ -1,16 +1,17 @@
 """Swapping the evaluation weights into the model, and the training weights back."""
 
-import sys
 import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from gradtx.core.layout import Place
+from gradtx.core.entries import Coding
+from gradtx.core.placing import PlacedStage
 from gradtx.core.transform import eval_weights
 from gradtx.tensors.memory import plain, require_memory
 from gradtx.tensors.sharding import is_dtensor, local
+from gradtx.torch_internals import distributed_modules
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
 
@@ -21,8 +22,8 @@ TRAIN_WEIGHTS = "train_weights"
 def prepare_swap_in(tracker: ParamTracker, holdings: Holdings) -> Callable[[], None]:
     """Change nothing yet, and return a function that does."""
     swaps = [
-        (each.param, each.param.detach().clone(), _eval_weights(place, each, each.param, tracker.maker, holdings))
-        for place, each in _swapped(tracker, holdings)
+        (each.param, each.param.detach().clone(), _eval_weights(placed, each, each.param, tracker.maker, holdings))
+        for placed, each in _swapped(tracker, holdings)
     ]
 
     def swap() -> None:
@@ -46,28 +47,30 @@ def prepare_swap_out(tracker: ParamTracker, holdings: Holdings) -> Callable[[], 
     return swap
 
 
-def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[Place, Trained]]:
+def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[PlacedStage, Trained]]:
     trained = [each for each in tracker.make_state_fit(holdings, to_device=True) if each.param.numel()]
     for name, _, _, param in trained:
         require_memory(param, f"The parameter {name!r}")
         require_memory(holdings.state[param].get(TRAIN_WEIGHTS, param), f"The state {TRAIN_WEIGHTS!r} of {name!r}")
-    places = [place for place in tracker.layout.places if place.stage.eval_weights]
-    return [(place, each) for place in places for each in trained if place.is_on(each.route)]
+    stages = [placed for placed in tracker.resolved.stages if placed.stage.eval_weights]
+    return [(placed, each) for placed in stages for each in trained if placed.is_on(each.route)]
 
 
-def _eval_weights(place: Place, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
-    slots, state = maker.slots(own.name, own.route, own.param), holdings.state[own.param]
-    entries = {slot.name: local(state[key]) for key, slot in slots.items() if slot.stage == place.name}
-    return eval_weights(place, entries, plain(training), holdings.groups[own.group])
+def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
+    kept, state = maker.kept(own.name, own.route, own.param), holdings.state[own.param]
+    kept = {key: each for key, each in kept.items() if each.placed is placed}
+    entries = {each.name: local(state[key]) for key, each in kept.items()}
+    coding = Coding(placed.stage.codec, {each.name: each.spec for each in kept.values()})
+    return eval_weights(placed, entries, coding, plain(training), holdings.groups[own.group])
 
 
 def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
     """Values are compared, not versions, because a resume loads the very same evaluation weights."""
-    for place, member in _swapped(tracker, holdings):
+    for placed, member in _swapped(tracker, holdings):
         training, current = holdings.state[member.param].get(TRAIN_WEIGHTS), plain(member.param)
         if training is None or not current.numel():
             continue
-        expected = _eval_weights(place, member, training.to(member.param), tracker.maker, holdings)
+        expected = _eval_weights(placed, member, training.to(member.param), tracker.maker, holdings)
         # They may have been made on another device, or in another dtype.
         rounding = 4 * max(torch.finfo(each.dtype).eps for each in (current, training))
         if (current - expected).abs().max() > rounding * expected.abs().max():
@@ -81,11 +84,10 @@ def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
 
 def _drop_gathered_weights(holdings: Holdings) -> None:
     """After a forward pass with no backward, FSDP2 keeps the root's gathered weights, and would use them again."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    if registry and any(map(is_dtensor, holdings.state)):
+    if any(map(is_dtensor, holdings.state)):
         from torch.distributed.fsdp import FSDPModule
 
         # A parameter does not know its module. Resharding another model's costs that model one gather.
-        for module in list(registry._module_state_mapping):
+        for module in distributed_modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

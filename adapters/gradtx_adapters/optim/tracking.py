@@ -14,11 +14,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
 from gradtx.core.engine import State
-from gradtx.core.layout import Layout, Route
+from gradtx.core.entries import EntrySpec
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, why_eager
-from gradtx.tensors.parameters import Member, ParameterSet, StateSpec, StepTensors, TensorSpec
+from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TensorSpec, TrackedParam
 from gradtx.tensors.sharding import Shards
+from gradtx.torch_internals import is_flat_slice
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import Group
@@ -51,8 +54,8 @@ class _Snapshot(NamedTuple):
 
 
 class ParamTracker:
-    def __init__(self, layout: Layout, may_compile: bool) -> None:
-        self.layout, self.maker, self._may_compile = layout, EntryMaker(layout), may_compile
+    def __init__(self, resolved: ResolvedChain, may_compile: bool) -> None:
+        self.resolved, self.maker, self._may_compile = resolved, EntryMaker(resolved), may_compile
         self.may_lack_state = True
         self._ids: list[int] = []  # Of the parameters, when they were last seen.
         self._snapshot: _Snapshot | None = None
@@ -69,7 +72,7 @@ class ParamTracker:
     def trained(self, holdings: Holdings) -> list[Trained]:
         names, found = iter(param_groups.names(holdings.groups)), []
         for index, group in enumerate(holdings.groups):
-            route = param_groups.route_of(self.layout, group)
+            route = param_groups.route_of(self.resolved, group)
             for param, name in zip(group["params"], names, strict=False):
                 if _is_trained(param) or holdings.state.get(param):
                     found.append(Trained(name, route, index, param))
@@ -132,16 +135,19 @@ class ParamTracker:
 
         members = []
         for position, (name, route, group, param) in enumerate(trained):
-            spec, flat, slots = (
+            spec, flat, kept = (
                 TensorSpec.of(position, param),
                 holdings.state[param],
-                self.maker.slots(name, route, param),
+                self.maker.kept(name, route, param),
             )
-            state = describe((slot.stage, slot.name, flat[key]) for key, slot in slots.items())
+            state = describe((each.placed.name, each.name, flat[key]) for key, each in kept.items())
+            specs: dict[str, dict[str, EntrySpec]] = {}
+            for each in kept.values():
+                specs.setdefault(each.placed.name, {})[each.name] = each.spec
             known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
             grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
-            is_slice = getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
-            members.append(Member(name, route, group, spec, grad_dtype, state, Shards.of(name, param), is_slice))
+            shards, is_slice = Shards.of(name, param), is_flat_slice(param)
+            members.append(TrackedParam(name, route, group, spec, grad_dtype, state, specs, shards, is_slice))
         shared = describe((stage, *item) for stage, entries in holdings.shared.items() for item in entries.items())
         described = ParameterSet(tuple(members), shared, len(holdings.groups), _home(holdings, trained), None)
         parameters = dataclasses.replace(described, why_eager=why_eager(described, written))
@@ -155,7 +161,7 @@ class ParamTracker:
         frozen = sorted(set(range(len(self._ids))) - set(order))
         for name, route, _, param in trained:
             flat = holdings.state[param]
-            order += [starts[id(param)] + list(flat).index(key) for key in self.maker.slots(name, route, param)]
+            order += [starts[id(param)] + list(flat).index(key) for key in self.maker.kept(name, route, param)]
         order += range(len(contents) - sum(map(len, holdings.shared.values())), len(contents))
         pick = operator.itemgetter(*order) if len(order) > 1 else lambda contents: [contents[each] for each in order]
         self._snapshot = _Snapshot(outline, pick, frozen, Inspector(parameters, written, self._may_compile))

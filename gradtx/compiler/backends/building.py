@@ -1,16 +1,15 @@
-"""Chooses a back end for a plan, builds its kernels and probes them."""
+"""Chooses a back end for a plan, builds its kernels and tests them."""
 
 import os
 
 import torch
 
 from gradtx.compiler.backends.cpp_backend import CppBackend
-from gradtx.compiler.backends.probing import probe
+from gradtx.compiler.backends.self_test import self_test
 from gradtx.compiler.backends.triton_backend import TritonBackend
 from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
-from gradtx.compiler.runtime.workspace import geometry_of
-from gradtx.tensors.parameters import ParameterSet
+from gradtx.compiler.runtime.workspace import Geometry
 
 
 def check_device(device: torch.device) -> None:
@@ -18,9 +17,8 @@ def check_device(device: torch.device) -> None:
         raise BackendError(f"there is no back end for the device {device.type!r}")
 
 
-def build(plan: Plan, parameters: ParameterSet, row: int, inputs: int) -> NativeBackend:
+def build(plan: Plan, geometry: list[Geometry], device: torch.device) -> NativeBackend:
     """Verified kernels for `plan`. Raises BackendError if there are none to be had."""
-    device, geometry = parameters.device, geometry_of(plan.trace, parameters.group_count)
     interprets = os.environ.get("GRADTX_BACKEND") == "triton"
     if interprets and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise BackendError("GRADTX_BACKEND=triton runs on the CPU only with TRITON_INTERPRET=1")
@@ -30,7 +28,7 @@ def build(plan: Plan, parameters: ParameterSet, row: int, inputs: int) -> Native
     if not backend.is_verified:
         try:
             with torch.cuda.device(device if device.type == "cuda" else -1):
-                probe(plan, backend, device, row, inputs)
+                self_test(plan, backend, device)
         except BackendError:
             raise
         except Exception as error:  # Triton's failures have no common type.

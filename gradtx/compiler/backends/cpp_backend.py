@@ -41,13 +41,15 @@ class CppBackend(NativeBackend):
     def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed:
         return cpp_printer.print_kernel(kernel)
 
+    def named(self, source: str, name: str) -> str:
+        return f'extern "C" void {name}{source}'
+
     def build(self, kernels: list[Printed]) -> None:
         sources = dict.fromkeys(kernel.source for kernel in kernels)
         self._names = {source: f"kernel{position}" for position, source in enumerate(sources)}
-        functions = [f'extern "C" void {name}{source}\n' for source, name in self._names.items()]
         flags = [*_FLAGS.split(), *(_X86_FLAGS.split() if platform.machine() == "x86_64" else [])]
         try:
-            self._library = toolchain.build("".join([PRELUDE, *functions]), [[*flags, each] for each in _THREADING])
+            self._library = toolchain.build(f"{PRELUDE}{self.source()}\n", [[*flags, each] for each in _THREADING])
         except toolchain.BuildError as error:
             raise BackendError(str(error)) from None
         self.is_verified = self._library.is_kept

@@ -1,6 +1,6 @@
 """Runs a plan's kernels as plain torch operations, member by member.
 
-It is the reference that new kernels are probed against, and it steps sharded parameters when nothing is compiled.
+It is the reference that new kernels are tested against, and it steps sharded parameters when nothing is compiled.
 """
 
 import math
@@ -9,7 +9,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import Node
+from gradtx.compiler.ir.nodes import (
+    Bitcast,
+    Cast,
+    Constant,
+    Elementwise,
+    External,
+    Index,
+    Node,
+    Reduction,
+)
 from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
@@ -37,7 +46,7 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
         count = len(workspace.extents[family])
         values = _evaluate(body, {node: workspace.member_scalars(node) for node in body.loads}, workspace.device, [])
         for target, value in body.stores:
-            if target.whole.op == "external":
+            if isinstance(target.whole, External):
                 for member, each in enumerate(values[value].expand(count)):
                     workspace.read(target, member).copy_(each)
             else:
@@ -47,7 +56,7 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
 
 
 def _run_tiles(kernel: TileKernel, workspace: Workspace) -> None:
-    axes = kernel.view.axes
+    axes = kernel.loop.axes
     for member, extent in enumerate(workspace.extents[kernel.family]):
         body = kernel.body if workspace.has_gradient(kernel.family, member) else kernel.absent
         shape = [extent[axis] for axis in axes]
@@ -69,22 +78,23 @@ def _evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shap
     values = dict(loaded)
     for node, args in body.computed:
         given = [values[arg] for arg in args]
-        if node.op == "const":
+        if isinstance(node, Constant):
             wide = torch.float64 if node.dtype.is_floating_point else node.dtype
-            values[node] = torch.full((), node.attr, dtype=wide, device=device).to(node.dtype)
-        elif node.op == "index":
+            values[node] = torch.full((), node.value, dtype=wide, device=device).to(node.dtype)
+        elif isinstance(node, Index):
             (block, offset, stride), count = node.part, math.prod(shape)
             values[node] = (torch.arange(count, device=device).view(shape) + block * count) * stride + offset
-        elif node.op in ("cast", "bitcast"):
+        elif isinstance(node, Cast | Bitcast):
             values[node] = (
-                given[0].to(node.dtype, copy=True) if node.op == "cast" else given[0].clone().view(node.dtype)
+                given[0].to(node.dtype, copy=True) if isinstance(node, Cast) else given[0].clone().view(node.dtype)
             )
         else:
+            assert isinstance(node, Elementwise)
             values[node] = OPERATIONS[node.op].torch(*given)
     return values
 
 
-def _reduce(node: Node, value: Tensor, dims: list[int]) -> Tensor:
-    if node.attr[0] == "sum":
+def _reduce(node: Reduction, value: Tensor, dims: list[int]) -> Tensor:
+    if node.combination == "sum":
         return value.sum(dims)
     return value.amax(dims) if value.numel() else value.sum(dims) - math.inf

@@ -40,8 +40,11 @@ class TritonBackend(NativeBackend):
     def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed:
         return triton_printer.print_kernel(kernel, block, _rounds_to_bfloat16(self._device))
 
+    def named(self, source: str, name: str) -> str:
+        return "@triton.jit\n" + source.replace("kernel", name, 1).rstrip()
+
     def build(self, kernels: list[Printed]) -> None:
-        # Triton compiles at the first launch. Probing in every process makes that happen before any real step.
+        # Triton compiles at the first launch. The self-test in every process makes that happen before any real step.
         self._keys = {(self._device, kernel.source) for kernel in kernels}
         self.is_verified = self._keys <= _verified
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 from gradtx.compiler.codegen.printing import column_offset, row_offset, size
-from gradtx.compiler.ir.graph import NARROW, Node, Part
+from gradtx.compiler.ir.nodes import (
+    NARROW,
+    Node,
+)
 from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import View
+from gradtx.compiler.planning.planner import LoopShape
 
 # In registers, booleans and the bits of 16-bit floats are 32 bits wide, like the floats that they are used with.
 REGISTER = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.int16: "short"}
@@ -33,20 +36,21 @@ class _Row:
     def is_split(self) -> bool:
         return self.column == _COLUMN and self.stride > 1
 
-    def at(self, column: str) -> str:
-        return f"{self.name} + (c0 + {column}) * {self.stride}"
+    @property
+    def block_start(self) -> str:
+        return f"{self.name} + (c0 + j0) * {self.stride}"
 
 
 class RowOperands:
     """The variable `j` counts a row's columns from `c0`, and the current block runs from `j0` to `j1`."""
 
-    def __init__(self, view: View, body: Body, address: Callable[[Node], str]) -> None:
+    def __init__(self, loop: LoopShape, body: Body, address: Callable[[Node], str]) -> None:
         self._rows: dict[tuple[Node, int], _Row] = {}
         loads, targets = [node for node in body.loads if node.axes], [target for target, _ in body.stores]
         for node in (*loads, *targets):
             block, _, stride = node.part
-            start = f"{address(node)} + ({row_offset(view, node.axes, '/')} + {block} * {size(node.axes)}) * {stride}"
-            row = _Row(f"p{len(self._rows)}", start, node.dtype, stride, column_offset(view, node.axes, _COLUMN, "/"))
+            start = f"{address(node)} + ({row_offset(loop, node.axes, '/')} + {block} * {size(node.axes)}) * {stride}"
+            row = _Row(f"p{len(self._rows)}", start, node.dtype, stride, column_offset(loop, node.axes, _COLUMN, "/"))
             self._rows.setdefault((node.whole, block), row)
         for node in targets:
             self._row(node).stored.add(node.part.offset)
@@ -56,8 +60,7 @@ class RowOperands:
             row = self._row(node)
             row.is_loaded = True
             if row.column == _COLUMN:
-                self.in_a_row[node] = f"{row.name}_split[{node.part.offset}]" if row.is_split else row.at("j0")
-        self.is_unrolled = any(node.part != Part() for node in loads)
+                self.in_a_row[node] = f"{row.name}_split[{node.part.offset}]" if row.is_split else row.block_start
         self.is_split = any(row.is_split for row in self._rows.values())
 
     def element(self, node: Node) -> str:
@@ -74,12 +77,12 @@ class RowOperands:
         for row in (row for row in self._rows.values() if row.is_split):
             lines.append(f"alignas(64) {MEMORY[row.dtype]} {row.name}_split[{row.stride}][{block}];")
             if row.is_loaded or len(row.stored) < row.stride:
-                lines.append(f"split({row.at('j0')}, {row.name}_split, j1 - j0);")
+                lines.append(f"split({row.block_start}, {row.name}_split, j1 - j0);")
         return lines
 
     def joins(self) -> list[str]:
         rows = [row for row in self._rows.values() if row.is_split and row.stored]
-        return [f"join({row.at('j0')}, {row.name}_split, j1 - j0);" for row in rows]
+        return [f"join({row.block_start}, {row.name}_split, j1 - j0);" for row in rows]
 
     def _row(self, node: Node) -> _Row:
         return self._rows[node.whole, node.part.block]

@@ -10,6 +10,7 @@ from gradtx.compiler.codegen.printing import (
     Extents,
     Printed,
     Table,
+    TableKind,
     is_indirect,
     keeps_columns,
     member_index,
@@ -17,10 +18,19 @@ from gradtx.compiler.codegen.printing import (
     row_offset,
     size,
 )
-from gradtx.compiler.ir.graph import NARROW, Node, Part
-from gradtx.compiler.ir.operations import OPERATIONS
+from gradtx.compiler.ir.nodes import (
+    NARROW,
+    Bitcast,
+    Cast,
+    Constant,
+    Elementwise,
+    HasGradient,
+    Index,
+    Node,
+)
+from gradtx.compiler.ir.operations import OPERATIONS, filled
 from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel, View
+from gradtx.compiler.planning.planner import Kernel, LoopShape, ScalarKernel, TileKernel
 
 _NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
@@ -34,12 +44,11 @@ _ROWS_OF_COLUMN_SUMS = 512
 def tile(kernel: TileKernel, size: Extents) -> Extents:
     columns = _tile_columns(kernel)
     rows = max(_ROWS_OF_COLUMN_SUMS * keeps_columns(kernel), _TILE_ELEMENTS // max(1, min(size.columns, columns)))
-    return Extents(max(1, _TILE_ELEMENTS // max(1, size.rows * size.columns)), rows if kernel.view.rows else 1, columns)
+    return Extents(max(1, _TILE_ELEMENTS // max(1, size.rows * size.columns)), rows if kernel.loop.rows else 1, columns)
 
 
 def _tile_columns(kernel: TileKernel) -> int:
-    is_unrolled = any(node.part != Part() for node in kernel.body.loads)
-    return 4096 if kernel.view.rows or is_unrolled else _TILE_ELEMENTS
+    return 4096 if kernel.loop.rows or kernel.body.is_unrolled else _TILE_ELEMENTS
 
 
 def print_kernel(kernel: Kernel) -> Printed:
@@ -69,9 +78,9 @@ class _Printer:
         return lines
 
     def tiles(self, kernel: TileKernel) -> list[str]:
-        family, view, columns = kernel.family, kernel.view, _tile_columns(kernel)
+        family, loop, columns = kernel.family, kernel.loop, _tile_columns(kernel)
 
-        def own(kind: str, detail: object = None) -> str:
+        def own(kind: TableKind, detail: int | None = None) -> str:
             return f"{self._array(Table(kind, family, detail), 'i64')}[t]"
 
         return [
@@ -79,13 +88,13 @@ class _Printer:
             "for (i64 tile = 0; tile < count; tile++) {",
             f"const i64 t = {self._array(Table('tile_member', family), 'int')}[tile];",
             f"const i64 index = tile - {own('tile_first')}, zero = 0, group = {own('group')};",
-            *(f"const i64 n{axis} = {own('extent', axis)};" for axis in view.axes),
-            f"const i64 B = {size(view.batch)}, R = {size(view.rows)}, C = {size(view.columns)};",
-            f"const i64 tile_batch = {own('tile_size', 0) if view.batch else 1};",
-            f"const i64 tile_rows = {own('tile_size', 1) if view.rows else 1};",
+            *(f"const i64 n{axis} = {own('extent', axis)};" for axis in loop.axes),
+            f"const i64 B = {size(loop.batch)}, R = {size(loop.rows)}, C = {size(loop.columns)};",
+            f"const i64 tile_batch = {own('tile_size', 0) if loop.batch else 1};",
+            f"const i64 tile_rows = {own('tile_size', 1) if loop.rows else 1};",
             f"const i64 row_tiles = (R + tile_rows - 1) / tile_rows, column_tiles = (C + {columns - 1}) / {columns};",
             "const i64 column_tile = index % column_tiles, row_tile = index / column_tiles % row_tiles;",
-            f"const i64 b0 = {'index / column_tiles / row_tiles * tile_batch' if view.batch else 0};",
+            f"const i64 b0 = {'index / column_tiles / row_tiles * tile_batch' if loop.batch else 0};",
             f"const i64 b1 = least(B, b0 + tile_batch), c0 = column_tile * {columns};",
             "const i64 r0 = row_tile * tile_rows, r1 = least(R, r0 + tile_rows);",
             f"const int width = least(C - c0, {columns});",
@@ -100,28 +109,32 @@ class _Printer:
     def _tile_body(self, kernel: TileKernel, body: Body) -> list[str]:
         if not body.stores and not body.reductions:
             return []
-        family, view = kernel.family, kernel.view
+        family, loop = kernel.family, kernel.loop
         before_tile = [
-            self._define(node, str(int(body is kernel.body)) if node.op == "present" else self._scalar(node, family))
+            self._define(
+                node, str(int(body is kernel.body)) if isinstance(node, HasGradient) else self._scalar(node, family)
+            )
             for node in body.loads
             if not node.axes
         ]
-        before_matrix, before_row, loads, results, after_row, after_tile, clauses = (list[str]() for _ in range(7))
-        operands = RowOperands(view, body, self._address)
+        before_matrix, before_row, results, after_row, after_tile, clauses = (list[str]() for _ in range(6))
+        loads: dict[Node, str] = {}
+        operands = RowOperands(loop, body, self._address)
         element = operands.element
         for node in body.loads:
-            if node.axes:
-                place = element(node)
-                (loads if set(node.axes) & set(view.columns) else before_row).append(self._define(node, place))
+            if set(node.axes) & set(loop.columns):
+                loads[node] = self._define(node, element(node))
+            elif node.axes:
+                before_row.append(self._define(node, element(node)))
         computed = {
-            node: self._define(node, self._element_expression(view, node, args)) for node, args in body.computed
+            node: self._define(node, self._element_expression(loop, node, args)) for node, args in body.computed
         }
         results += [f"{element(target)} = {self.names[value]};" for target, value in body.stores]
         for position, (node, value) in enumerate(body.reductions):
-            total, taken, is_max = f"a{position}", self.names[value], node.attr[0] == "max"
+            total, taken, is_max = f"a{position}", self.names[value], node.combination == "max"
             start = "-__builtin_inf()" if is_max else "0"
             partials = f"{self._array(Table('partial', family, node), 'double*')}[t]"
-            if view.reduces(node) == "rows":
+            if loop.reduces(node) == "rows":
                 before_matrix.append(f"auto {total} = {partials} + (b * row_tiles + row_tile) * C + c0;")
                 before_matrix.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
                 results.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
@@ -133,7 +146,7 @@ class _Printer:
                 f"{total} = {taken} > {total} ? {taken} : {total}; {total}_nan += {taken} != {taken} ? {taken} : 0;"
             )
             results.append(larger if is_max else f"{total} += {taken};")
-            if view.reduces(node) == "all":
+            if loop.reduces(node) == "all":
                 before_tile.append(declaration)
                 after_tile.append(f"{partials}[index] = {total} + {total}_nan;")
             else:
@@ -142,32 +155,32 @@ class _Printer:
         block, block_lines = self._block(body, operands, loads, computed, results, clauses)
 
         def loops(is_usual: bool) -> list[str]:
-            row = _blocks(block, block_lines, is_usual and not operands.is_unrolled)
+            row = _blocks(block, block_lines, is_usual and not body.is_unrolled)
             rows = ["for (i64 r = r0; r < r1; r++) {", *operands.pointers(), *before_row, *row, *after_row, "}"]
             return ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
 
         rows = loops(is_usual=body is kernel.body)
         gates = [self.names[node] for node in body.loads if _is_gate(node)]
-        if gates and not operands.is_unrolled:
+        if gates and not body.is_unrolled:
             # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
             known = [f"const int {gate} = 1;" for gate in gates]
             rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *loops(is_usual=False), "}"]
         return [*before_tile, *rows, *after_tile]
 
-    def _element_expression(self, view: View, node: Node, args: tuple[Node, ...]) -> str:
-        index = args[0] if node.op == "cast" and node.dtype == torch.int32 else node
-        if index.op != "index":
+    def _element_expression(self, loop: LoopShape, node: Node, args: tuple[Node, ...]) -> str:
+        index = args[0] if isinstance(node, Cast) and node.dtype == torch.int32 else node
+        if not isinstance(index, Index):
             return self._expression(node, args)
         # A position that is cut to 32 bits is counted in them, at twice as many to a vector.
         kind, stride = _register(node), index.part.stride
-        first = f"({row_offset(view, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
+        first = f"({row_offset(loop, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
         return f"({kind})({first}) + ({kind})j * {stride}"
 
     def _block(
         self,
         body: Body,
         operands: RowOperands,
-        loads: list[str],
+        loads: dict[Node, str],
         computed: dict[Node, str],
         results: list[str],
         clauses: list[str],
@@ -177,11 +190,11 @@ class _Printer:
         Only the last loop writes, so each may load what it needs.
         """
         in_a_row = operands.in_a_row
-        parts, arguments = segments(body, set(in_a_row), not operands.is_unrolled), dict(body.computed)
+        parts, arguments = segments(body, set(in_a_row), not body.is_unrolled), dict(body.computed)
         block = _SPLIT_BLOCK if operands.is_split else _BLOCK if len(parts) > 1 or parts[0].converted else None
         lines = operands.splits(_SPLIT_BLOCK)
-        constants = [line for node, line in computed.items() if node.op == "const"]
-        start, buffers = ["for (i64 j = j0; j < j1; j++) {", *loads, *constants], dict(in_a_row)
+        definitions = loads | {node: line for node, line in computed.items() if isinstance(node, Constant)}
+        buffers, outcomes = dict(in_a_row), [value for _, value in (*body.stores, *body.reductions)]
         for segment in parts:
             for node in (*segment.converted, *segment.kept):
                 buffers[node] = f"{self.names[node]}_block"
@@ -189,26 +202,28 @@ class _Printer:
             for node in segment.converted:
                 function = "to_f16" if node.dtype == torch.float16 else "from_f16"
                 lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
-            start += [self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted]
+            definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted}
             is_last = segment is parts[-1]
-            lines += [" ".join(["#pragma omp simd", *clauses * is_last]), *start]
+            used = [*(arg for node in segment.computed for arg in arguments[node]), *outcomes * is_last]
+            lines += [" ".join(["#pragma omp simd", *clauses * is_last]), "for (i64 j = j0; j < j1; j++) {"]
+            lines += [definitions[node] for node in dict.fromkeys(used) if node in definitions]
             lines += [computed[node] for node in segment.computed]
             lines += [
                 *(f"{buffers[node]}[j - j0] = {self.names[node]};" for node in segment.kept),
                 *results * is_last,
                 "}",
             ]
-            start += [self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept]
+            definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept}
         return block, [*lines, *operands.joins()]
 
     def _array(self, operand: Node | Table, element: str) -> str:
-        return f"(({element}*)args[{self.printed.slot(operand)}])"
+        return f"(({element}*)args[{self.printed.position(operand)}])"
 
     def _address(self, node: Node) -> str:
         return f"{self._array(node, MEMORY[node.dtype] + '*')}[{member_index(node)}]"
 
     def _scalar(self, node: Node, family: int) -> str:
-        if node.op == "present":
+        if isinstance(node, HasGradient):
             return f"{self._array(Table('present', family), 'i64')}[t]"
         if is_indirect(node):
             return f"{self._address(node)}[{part_start(node)}]"
@@ -220,16 +235,17 @@ class _Printer:
 
     def _expression(self, node: Node, args: tuple[Node, ...]) -> str:
         names = [self.names[arg] for arg in args]
-        if node.op == "const":
-            return _literal(node.attr)
-        if node.op == "bitcast":
+        if isinstance(node, Constant):
+            return _literal(node.value)
+        if isinstance(node, Bitcast):
             narrow = f"({MEMORY[node.dtype]}){names[0]}"
             return narrow if node.dtype.itemsize == 2 else f"bits<{MEMORY[node.dtype]}>({names[0]})"
-        if node.op == "cast":
+        if isinstance(node, Cast):
             if node.dtype in NARROW:
                 return f"to_{_NARROW_NAMES[node.dtype]}({names[0]})"
             return f"from_{_NARROW_NAMES[node.args[0].dtype]}({names[0]})" if node.args[0].dtype in NARROW else names[0]
-        return OPERATIONS[node.op].cpp.format(*names, f="f" if node.dtype == torch.float32 else "")
+        assert isinstance(node, Elementwise)
+        return filled(OPERATIONS[node.op].cpp, names, node.dtype)
 
 
 def _blocks(size: int | None, lines: list[str], copies_for_full_blocks: bool) -> list[str]:
@@ -242,7 +258,7 @@ def _blocks(size: int | None, lines: list[str], copies_for_full_blocks: bool) ->
 
 
 def _is_gate(node: Node) -> bool:
-    return node.dtype == torch.bool and not node.axes and node.op != "present"
+    return node.dtype == torch.bool and not node.axes and not isinstance(node, HasGradient)
 
 
 def _register(node: Node) -> str:

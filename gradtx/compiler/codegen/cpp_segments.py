@@ -9,12 +9,21 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gradtx.compiler.ir.graph import NARROW, Node
+from gradtx.compiler.ir.nodes import (
+    NARROW,
+    Bitcast,
+    Cast,
+    Constant,
+    Elementwise,
+    Index,
+    Node,
+)
+from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.planning.bodies import Body
 
 # Rough latencies, in cycles.
 _LONGEST_CHAIN = 50
-_CYCLES = {"const": 0, "bitcast": 0, "copy": 0, "and": 1, "or": 1, "xor": 1, "where": 1, "div": 12, "sqrt": 15}
+_CYCLES = {Op.COPY: 0, Op.AND: 1, Op.OR: 1, Op.XOR: 1, Op.WHERE: 1, Op.DIV: 12, Op.SQRT: 15}
 
 
 @dataclass
@@ -35,12 +44,12 @@ def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment
     in_buffers = set(in_a_row)
     varying = {node for node in body.loads if node.axes}
     for node, args in body.computed:
-        if node.op == "const":
+        if isinstance(node, Constant):
             continue
         number, chain = max((ready.get(arg, (0, 0)) for arg in args), default=(0, 0))
-        if node.op == "index" or varying.intersection(args):
+        if isinstance(node, Index) or varying.intersection(args):
             varying.add(node)
-        is_conversion = node.op == "cast" and torch.float16 in (node.dtype, args[0].dtype) and node in varying
+        is_conversion = isinstance(node, Cast) and torch.float16 in (node.dtype, args[0].dtype) and node in varying
         if is_conversion and args[0] not in arguments and args[0] not in in_a_row:
             is_conversion = False
         if (cuts_chains and chain > _LONGEST_CHAIN) or (is_conversion and args[0] not in in_buffers):
@@ -62,4 +71,6 @@ def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment
 
 
 def _cycles(node: Node) -> int:
-    return 8 if node.op == "cast" and node.dtype in NARROW else _CYCLES.get(node.op, 3)
+    if isinstance(node, Elementwise):
+        return _CYCLES.get(node.op, 3)
+    return 0 if isinstance(node, Bitcast) else 8 if node.dtype in NARROW else 3

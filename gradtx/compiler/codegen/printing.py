@@ -5,57 +5,66 @@ kernel serves any model, and no text of the user's reaches a compiler.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from gradtx.compiler.ir.graph import SHARED, Node
-from gradtx.compiler.planning.planner import Kernel, TileKernel, View
-from gradtx.tensors.axes import Axes
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    External,
+    Node,
+    Number,
+)
+from gradtx.compiler.planning.planner import Kernel, LoopShape, TileKernel
+from gradtx.core.axes import Axes
+
+TableKind = Literal["members", "group", "present", "extent", "tile_member", "tile_first", "tile_size", "partial"]
 
 
 class Table(NamedTuple):
     """An operand that describes the members instead of holding their values."""
 
-    kind: str  # "members", "group", "present", "extent", "tile_member", "tile_first", "tile_size" or "partial"
+    kind: TableKind
     family: int
-    detail: object = None
+    detail: Node | int | None = None  # The reduction, the axis, or the part of the loop.
 
 
 class Extents(NamedTuple):
-    """A size along each part of a view."""
+    """A size along each part of a loop."""
 
     batch: int
     rows: int
     columns: int
 
 
+def tile_grid(size: Extents, tile: Extents) -> Extents:
+    """How many tiles cover a member, along each part."""
+    return Extents(*(-(-whole // part) for whole, part in zip(size, tile, strict=True)))
+
+
 @dataclass
 class Printed:
     source: str = ""
-    operands: list[Node | Table] = field(default_factory=list)
+    operands: dict[Node | Table, int] = field(default_factory=dict)  # With their positions in the kernel's argument.
 
-    def slot(self, operand: Node | Table) -> int:
-        operand = operand.whole if isinstance(operand, Node) else operand
-        if operand not in self.operands:
-            self.operands.append(operand)
-        return self.operands.index(operand)
+    def position(self, operand: Node | Table) -> int:
+        return self.operands.setdefault(operand.whole if isinstance(operand, Node) else operand, len(self.operands))
 
 
 def is_indirect(node: Node) -> bool:
     """Whether the operand is an array of addresses, one for each member, rather than an array of scalars."""
-    return node.whole.op == "external" or bool(node.axes)
+    return isinstance(node.whole, External) or bool(node.axes)
 
 
 def member_index(node: Node) -> str:
     """The variable that picks a member's element of the operand: `t`, its `group`, or `zero` for a shared value."""
     if node.family == SHARED:
         return "zero"
-    return "group" if node.op == "number" else "t"
+    return "group" if isinstance(node, Number) else "t"
 
 
 def keeps_columns(kernel: Kernel) -> bool:
     """Whether the kernel sums down its rows, which needs an accumulator for each column of a tile."""
     return isinstance(kernel, TileKernel) and any(
-        kernel.view.reduces(node) == "rows" for node, _ in kernel.body.reductions
+        kernel.loop.reduces(node) == "rows" for node, _ in kernel.body.reductions
     )
 
 
@@ -69,15 +78,15 @@ def part_start(node: Node) -> str:
     return f"{size(node.axes)} * {block * stride} + {offset}" if block and node.axes else str(block * stride + offset)
 
 
-def row_offset(view: View, axes: Axes, divide: str, matrix: str = "b", row: str = "r") -> str:
+def row_offset(loop: LoopShape, axes: Axes, divide: str, matrix: str = "b", row: str = "r") -> str:
     """Where a row of a matrix starts, in an operand that has only `axes`."""
-    batch, rows = _part(matrix, view.batch, axes, divide), _part(row, view.rows, axes, divide)
-    row = f"({batch} * {size(_among(view.rows, axes))} + {rows})"
-    return f"{row} * {size(_among(view.columns, axes))}"
+    batch, rows = _part(matrix, loop.batch, axes, divide), _part(row, loop.rows, axes, divide)
+    row = f"({batch} * {size(_among(loop.rows, axes))} + {rows})"
+    return f"{row} * {size(_among(loop.columns, axes))}"
 
 
-def column_offset(view: View, axes: Axes, column: str, divide: str) -> str:
-    return _part(column, view.columns, axes, divide)
+def column_offset(loop: LoopShape, axes: Axes, column: str, divide: str) -> str:
+    return _part(column, loop.columns, axes, divide)
 
 
 def _among(run: Axes, axes: Axes) -> Axes:

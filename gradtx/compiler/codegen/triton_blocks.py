@@ -6,7 +6,7 @@ A program of four warps works on one tile. It takes a block of the tile at a tur
 import math
 from collections import defaultdict
 
-from gradtx.compiler.codegen.printing import Extents, keeps_columns
+from gradtx.compiler.codegen.printing import Extents, keeps_columns, tile_grid
 from gradtx.compiler.planning.planner import TileKernel
 
 THREADS = 128
@@ -19,7 +19,7 @@ _FEW_LANES = 64 * _MOST_LANES  # Idle lanes up to here cost less than another la
 
 
 def lanes(kernel: TileKernel) -> int:
-    columns, body = set(kernel.view.columns), kernel.body
+    columns, body = set(kernel.loop.columns), kernel.body
     operands = [node for node in (*body.loads, *(target for target, _ in body.stores)) if columns & set(node.axes)]
     registers = sum(-(-node.dtype.itemsize // 4) for node in body.loads if node in operands) + 2 * len(body.reductions)
     # With eight elements for each thread, 16-bit and 32-bit operands would be laid out differently over the threads,
@@ -34,8 +34,8 @@ def blocks(kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]
     """A block for each class of widths, unless a launch for a larger class can take its members along."""
     count, classes = lanes(kernel), defaultdict(list)
     for member, size in enumerate(sizes):
-        columns = min(count, _power_of_two(size.columns)) if kernel.view.rows else count
-        rows = min(count // columns, _power_of_two(size.rows)) if kernel.view.batch else count // columns
+        columns = min(count, _power_of_two(size.columns)) if kernel.loop.rows else count
+        rows = min(count // columns, _power_of_two(size.rows)) if kernel.loop.batch else count // columns
         classes[Extents(count // columns // rows, rows, columns)].append(member)
 
     def elements(members: list[int]) -> int:
@@ -53,11 +53,11 @@ def blocks(kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]
 
 
 def lanes_taken(block: Extents, size: Extents) -> int:
-    return math.prod(-(-whole // part) * part for whole, part in zip(size, block, strict=True))
+    return math.prod(tile_grid(size, block)) * math.prod(block)
 
 
 def tile(kernel: TileKernel, block: Extents, size: Extents) -> Extents:
-    if not kernel.view.rows:
+    if not kernel.loop.rows:
         return Extents(1, 1, tile_columns(kernel, block))
     turns = max(_TURNS, _ROWS_OF_COLUMN_SUMS // block.rows) if keeps_columns(kernel) else _TURNS
     matrices = _TURNS // max(1, -(-size.rows // block.rows))
@@ -65,7 +65,7 @@ def tile(kernel: TileKernel, block: Extents, size: Extents) -> Extents:
 
 
 def tile_columns(kernel: TileKernel, block: Extents) -> int:
-    return block.columns * (1 if kernel.view.rows else _TURNS)
+    return block.columns * (1 if kernel.loop.rows else _TURNS)
 
 
 def _power_of_two(size: int) -> int:

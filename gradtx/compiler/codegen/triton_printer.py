@@ -10,6 +10,7 @@ from gradtx.compiler.codegen.printing import (
     Extents,
     Printed,
     Table,
+    TableKind,
     column_offset,
     is_indirect,
     member_index,
@@ -18,8 +19,18 @@ from gradtx.compiler.codegen.printing import (
     size,
 )
 from gradtx.compiler.codegen.triton_blocks import THREADS, tile_columns
-from gradtx.compiler.ir.graph import Node, reachable
-from gradtx.compiler.ir.operations import OPERATIONS
+from gradtx.compiler.ir.graph import reachable
+from gradtx.compiler.ir.nodes import (
+    Bitcast,
+    Cast,
+    Constant,
+    Elementwise,
+    HasGradient,
+    Index,
+    Node,
+    Reduction,
+)
+from gradtx.compiler.ir.operations import OPERATIONS, Op, filled
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
 
@@ -67,7 +78,7 @@ class _Loops:
 
     @property
     def dims(self) -> list[int]:
-        """The parts of the view along which a block has lanes."""
+        """The parts of the loop along which a block has lanes."""
         return [part for part in (_BATCH, _ROWS) if self.block[part] > 1] + [_COLUMNS]
 
     @property
@@ -90,13 +101,13 @@ class _Loops:
         """Where the rows of this turn start, in an operand."""
         batch, rows = self.index(_BATCH), self.index(_ROWS)
         if node not in self.aligned:
-            return row_offset(self.kernel.view, node.axes, "//", batch, rows)
+            return row_offset(self.kernel.loop, node.axes, "//", batch, rows)
         # Rounding what is a multiple anyway tells Triton so.
-        return f"({batch} * R + {rows}) * (C // {self.unit} * {self.unit})" if self.kernel.view.rows else "0"
+        return f"({batch} * R + {rows}) * (C // {self.unit} * {self.unit})" if self.kernel.loop.rows else "0"
 
     def pointer(self, node: Node) -> str:
         base = f"{self.addresses[node]}.to(tl.pointer_type({_MEMORY[node.dtype]}))"
-        column = column_offset(self.kernel.view, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
+        column = column_offset(self.kernel.loop, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
         base = f"tl.multiple_of({base}, 16)" if node in self.aligned else base
         if column == f"(c0 + {self.index(_COLUMNS)})":
             stride = node.part.stride
@@ -104,11 +115,11 @@ class _Loops:
         return f"{base} + ({self.row(node)} + {column}) * {node.part.stride}"
 
     def lines(self) -> list[str]:
-        view, block, suffix = self.kernel.view, self.block, self.suffix
+        loop, block, suffix = self.kernel.loop, self.block, self.suffix
         matrix, step = f"matrix{suffix}", f"step{suffix}"
         width = f"width // {self.unit} * {self.unit}"
         positions = [(_BATCH, f"{matrix} + {self.lanes(_BATCH)}", "b0", "depth")]
-        if view.rows:
+        if loop.rows:
             positions += [
                 (_ROWS, f"{step} + {self.lanes(_ROWS)}", "r0", "height"),
                 (_COLUMNS, self.lanes(_COLUMNS), "0", width),
@@ -122,8 +133,8 @@ class _Loops:
             [f"{self.index(part)} = {start} + ({within})", f"is_in{part}{suffix} = ({within}) < {limit}"]
             for part, within, start, limit in positions
         )
-        steps = "height" if view.rows else f"(width + {block.columns - 1}) // {block.columns}"
-        turn = [*rows, *([] if view.rows else columns), *self.turn, f"{step} += {block.rows}"]
+        steps = "height" if loop.rows else f"(width + {block.columns - 1}) // {block.columns}"
+        turn = [*rows, *([] if loop.rows else columns), *self.turn, f"{step} += {block.rows}"]
         inner = [
             *batch,
             *self.before_matrix,
@@ -132,9 +143,9 @@ class _Loops:
             *_indented(turn),
             *self.after_matrix,
         ]
-        if view.batch:
+        if loop.batch:
             inner = [f"while {matrix} < depth:", *_indented([*inner, f"{matrix} += {block.batch}"])]
-        return [*(columns if view.rows else []), *self.before_tile, f"{matrix} = width * 0", *inner, *self.after_tile]
+        return [*(columns if loop.rows else []), *self.before_tile, f"{matrix} = width * 0", *inner, *self.after_tile]
 
 
 class _Printer:
@@ -164,9 +175,9 @@ class _Printer:
         return lines
 
     def tiles(self, kernel: TileKernel, block: Extents) -> list[str]:
-        family, view, columns = kernel.family, kernel.view, tile_columns(kernel, block)
+        family, loop, columns = kernel.family, kernel.loop, tile_columns(kernel, block)
 
-        def own(kind: str, detail: object = None) -> str:
+        def own(kind: TableKind, detail: int | None = None) -> str:
             return f"tl.load({self._array(Table(kind, family, detail), 'tl.int64')} + t)"
 
         return [
@@ -175,15 +186,15 @@ class _Printer:
             f"index = tile - {own('tile_first')}",
             "zero = t * 0",
             f"group = {own('group')}",
-            *(f"n{axis} = {own('extent', axis)}" for axis in view.axes),
-            *(f"{name} = zero + {size(axes)}" for name, axes in zip("BRC", view, strict=True)),
-            f"tile_batch = {own('tile_size', _BATCH) if view.batch else 1}",
-            f"tile_rows = {own('tile_size', _ROWS) if view.rows else 1}",
-            f"row_tiles = {'(R + tile_rows - 1) // tile_rows' if view.rows else 1}",
+            *(f"n{axis} = {own('extent', axis)}" for axis in loop.axes),
+            *(f"{name} = zero + {size(axes)}" for name, axes in zip("BRC", loop, strict=True)),
+            f"tile_batch = {own('tile_size', _BATCH) if loop.batch else 1}",
+            f"tile_rows = {own('tile_size', _ROWS) if loop.rows else 1}",
+            f"row_tiles = {'(R + tile_rows - 1) // tile_rows' if loop.rows else 1}",
             f"column_tiles = (C + {columns - 1}) // {columns}",
-            f"column_tile = {'index % column_tiles' if view.rows else 'index'}",
-            f"row_tile = {'index // column_tiles % row_tiles' if view.rows else 'zero'}",
-            f"b0 = {'index // column_tiles // row_tiles * tile_batch' if view.batch else 'zero'}",
+            f"column_tile = {'index % column_tiles' if loop.rows else 'index'}",
+            f"row_tile = {'index // column_tiles % row_tiles' if loop.rows else 'zero'}",
+            f"b0 = {'index // column_tiles // row_tiles * tile_batch' if loop.batch else 'zero'}",
             "r0 = row_tile * tile_rows",
             f"c0 = column_tile * {columns}",
             "depth = tl.minimum(B - b0, tile_batch).to(tl.int32)",
@@ -199,7 +210,7 @@ class _Printer:
         """The body twice: with wide accesses where every row is aligned, and with plain ones otherwise."""
         if not body.stores and not body.reductions:
             return ["pass"]
-        family, view = kernel.family, kernel.view
+        family, loop = kernel.family, kernel.loop
         lines = [self._load(node, self._pointer(node, family)) for node in body.loads if not node.axes]
         tensors, addresses = {}, {}
         for node in dict.fromkeys([*body.loads, *(target for target, _ in body.stores)]):
@@ -210,7 +221,7 @@ class _Printer:
                 addresses[node] = f"({tensors[node.whole]} + ({part_start(node)}) * {node.dtype.itemsize})"
         # Small operands lie side by side in one block, so only those with every axis are likely to be aligned.
         wide = [
-            node for node in addresses if node.axes == view.axes and node.dtype.itemsize > 1 and node.part.stride == 1
+            node for node in addresses if node.axes == loop.axes and node.dtype.itemsize > 1 and node.part.stride == 1
         ]
         unit = min(
             block.columns, math.prod(block) // THREADS, 16 // min((node.dtype.itemsize for node in wide), default=16)
@@ -222,9 +233,9 @@ class _Printer:
         if unit == 1:
             return [*lines, *loops(block, [], 1)]
         misaligned = " | ".join(
-            [f"{'C' if view.rows else 'width'} % {unit}", *(f"{addresses[node]} % 16" for node in wide)]
+            [f"{'C' if loop.rows else 'width'} % {unit}", *(f"{addresses[node]} % 16" for node in wide)]
         )
-        narrower = block if view.rows else Extents(1, 1, min(block.columns, _UNALIGNED_LANES))
+        narrower = block if loop.rows else Extents(1, 1, min(block.columns, _UNALIGNED_LANES))
         return [
             *lines,
             f"if ({misaligned}) == 0:",
@@ -234,14 +245,14 @@ class _Printer:
         ]
 
     def _loops(self, loops: _Loops, body: Body) -> list[str]:
-        view, turn = loops.kernel.view, loops.turn
+        loop, turn = loops.kernel.loop, loops.turn
         for node in body.loads:
             if node.axes:
-                mask = loops.mask(*(part for part, axes in enumerate(view) if set(axes) & set(node.axes)))
+                mask = loops.mask(*(part for part, axes in enumerate(loop) if set(axes) & set(node.axes)))
                 turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
         for node, args in body.computed:
             index = f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
-            turn.append(self._define(node, index if node.op == "index" else self._expression(node, args)))
+            turn.append(self._define(node, index if isinstance(node, Index) else self._expression(node, args)))
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
         if any(target in body.loads and target not in reachable([value]) for target, value in body.stores):
             turn.append("tl.debug_barrier()")
@@ -251,9 +262,9 @@ class _Printer:
             self._reduce(loops, node, value, dict(body.computed))
         return loops.lines()
 
-    def _reduce(self, loops: _Loops, node: Node, value: Node, arguments: dict[Node, tuple[Node, ...]]) -> None:
+    def _reduce(self, loops: _Loops, node: Reduction, value: Node, arguments: dict[Node, tuple[Node, ...]]) -> None:
         """Each lane keeps a result of its own for as long as it can, since combining lanes takes a barrier."""
-        total, is_max, reduces = self._variable(), node.attr[0] == "max", loops.kernel.view.reduces(node)
+        total, is_max, reduces = self._variable(), node.combination == "max", loops.kernel.loop.reduces(node)
         start, mask = _LOWEST if is_max else "0.0", loops.mask(_BATCH, _ROWS, _COLUMNS)
         table = self._array(Table("partial", loops.kernel.family, node), "tl.int64")
         partials = f"tl.load({table} + t).to(tl.pointer_type(tl.float64))"
@@ -297,11 +308,11 @@ class _Printer:
         return f"v{self._variables}"
 
     def _array(self, operand: Node | Table, element: str) -> str:
-        return f"tl.load(args + {self.printed.slot(operand)}).to(tl.pointer_type({element}))"
+        return f"tl.load(args + {self.printed.position(operand)}).to(tl.pointer_type({element}))"
 
     def _pointer(self, node: Node, family: int, mask: str = "") -> str:
         """To a member's scalar."""
-        if node.op == "present":
+        if isinstance(node, HasGradient):
             return f"{self._array(Table('present', family), 'tl.int64')} + t"
         index, element = member_index(node), _MEMORY[node.dtype]
         if is_indirect(node):
@@ -321,38 +332,39 @@ class _Printer:
 
     def _expression(self, node: Node, args: tuple[Node, ...]) -> str:
         names, register = [self.names[arg] for arg in args], _REGISTER[node.dtype]
-        if node.op == "const":
+        if isinstance(node, Constant):
             return _constant(node)
-        if node.op == "bitcast":
+        if isinstance(node, Bitcast):
             return f"{names[0]}.to({register}, bitcast=True)"
-        if node.op == "cast" and node.dtype == torch.bfloat16 and self._rounds_to_bfloat16:
+        if isinstance(node, Cast) and node.dtype == torch.bfloat16 and self._rounds_to_bfloat16:
             return f"{names[0]}.to(tl.bfloat16).to(tl.int16, bitcast=True)"
-        if node.op == "cast" and node.dtype == torch.bfloat16:
+        if isinstance(node, Cast) and node.dtype == torch.bfloat16:
             bits = f"{names[0]}.to(tl.int32, bitcast=True)"
             return (
                 f"tl.where({names[0]} != {names[0]}, 0x7FC0, ({bits} + 0x7FFF + ({bits} >> 16 & 1)) >> 16).to(tl.int16)"
             )
-        if node.op == "cast" and node.args[0].dtype == torch.bfloat16:
+        if isinstance(node, Cast) and node.args[0].dtype == torch.bfloat16:
             return f"({names[0]}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
-        if node.op == "cast":
+        if isinstance(node, Cast):
             return f"{names[0]}.to({register})"
+        assert isinstance(node, Elementwise)
         operation = OPERATIONS[node.op]
         template = operation.triton_float32 if node.dtype == torch.float32 else None
-        return (template or operation.triton).format(*names)
+        return filled(template or operation.triton, names, node.dtype)
 
 
 def _float32_root(value: Node, arguments: dict[Node, tuple[Node, ...]]) -> Node | None:
     """The float32 number of which `value` is the square in float64, if it is one."""
     first, *others = arguments.get(value) or (value,)
-    is_square = value.op == "mul" and others == [first] and first.op == "cast" and first in arguments
+    is_square = value.applies(Op.MUL) and others == [first] and isinstance(first, Cast) and first in arguments
     return arguments[first][0] if is_square and arguments[first][0].dtype == torch.float32 else None
 
 
-def _constant(node: Node) -> str:
+def _constant(node: Constant) -> str:
     if not node.dtype.is_floating_point:
-        return f"tl.full([], {int(node.attr)}, {_REGISTER[node.dtype]})"
+        return f"tl.full([], {int(node.value)}, {_REGISTER[node.dtype]})"
     # Triton would read a literal as float32, and would drop the sign of -0.0.
-    (bits,) = struct.unpack("q", struct.pack("d", node.attr))
+    (bits,) = struct.unpack("q", struct.pack("d", node.value))
     return f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True).to({_REGISTER[node.dtype]})"
 
 

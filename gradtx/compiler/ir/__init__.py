@@ -1,1 +1,1 @@
-"""The graph of a step, and the operations that it is made of."""
+"""The graph of a step: its nodes and operations, a printer and a verifier."""

@@ -1,48 +1,119 @@
-"""The element-wise operations that kernels are made of, in each of the three languages."""
+"""The element-wise operations that kernels are made of, in each of the three languages.
+
+Each must be defined for any operands: values behind a closed gate may be anything, and so may the self-test's.
+"""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from enum import StrEnum, auto
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class Op(StrEnum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    QUOTIENT = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()
+    SHR = auto()
+    SQRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    SIN = auto()
+    COS = auto()
+    ERF = auto()
+    FLOOR = auto()
+    ABS = auto()
+    WHERE = auto()
+    COPY = auto()
+
+
+COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NE)
+
+Takes = Literal["floats", "integers", "numbers", "anything"]  # Booleans count as integers, but not as numbers.
+
+
 class Operation(NamedTuple):
-    cpp: str  # `{f}` is "f" in float32.
+    """In a template `{0}` is the first operand, `{f}` is "f" in float32, and `{last_bit}` is 31 in int32."""
+
+    takes: Takes
+    cpp: str
     triton: str
     torch: Callable[..., Tensor]
-    triton_float32: str | None = None  # Where the default is approximate.
+    triton_float32: str | None = None  # Where Triton's own is approximate, or takes denormals for zero.
+
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{position}}}" in self.cpp for position in range(3))
 
 
-def _infix(symbol: str, function: Callable[..., Tensor], triton_float32: str | None = None) -> Operation:
-    return Operation(f"{{0}} {symbol} {{1}}", f"{{0}} {symbol} {{1}}", function, triton_float32)
+def filled(template: str, operands: list[str], dtype: torch.dtype) -> str:
+    return template.format(*operands, f="f" * (dtype == torch.float32), last_bit=8 * dtype.itemsize - 1)
+
+
+def _infix(takes: Takes, symbol: str, function: Callable[..., Tensor], triton_float32: str | None = None) -> Operation:
+    return Operation(takes, f"{{0}} {symbol} {{1}}", f"{{0}} {symbol} {{1}}", function, triton_float32)
 
 
 def _function(name: str, triton_float32: str | None = None) -> Operation:
-    return Operation(f"__builtin_{name}{{f}}({{0}})", f"tl.{name}({{0}})", getattr(torch, name), triton_float32)
+    """A function that C++, Triton and torch all have under one name."""
+    in_float64 = f"tl.{name}({{0}}.to(tl.float64)).to(tl.float32)"
+    cpp, triton = f"__builtin_{name}{{f}}({{0}})", f"tl.{name}({{0}})"
+    return Operation("floats", cpp, triton, getattr(torch, name), triton_float32 or in_float64)
+
+
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, torch.where((b == 0) | (b == -1), 1, b), rounding_mode="trunc")
 
 
 OPERATIONS = {
-    "add": _infix("+", torch.add),
-    "sub": _infix("-", torch.sub),
-    "mul": _infix("*", torch.mul),
-    "div": _infix("/", torch.div, "tl.div_rn({0}, {1})"),
-    "quotient": Operation("{0} / {1}", "{0} // {1}", partial(torch.div, rounding_mode="trunc")),
-    "lt": _infix("<", torch.lt),
-    "le": _infix("<=", torch.le),
-    "eq": _infix("==", torch.eq),
-    "ne": _infix("!=", torch.ne),
-    "and": _infix("&", torch.bitwise_and),
-    "or": _infix("|", torch.bitwise_or),
-    "xor": _infix("^", torch.bitwise_xor),
-    "shl": _infix("<<", torch.bitwise_left_shift),
-    "shr": _infix(">>", torch.bitwise_right_shift),
-    "sqrt": _function("sqrt", "tl.sqrt_rn({0})"),
-    **{name: _function(name) for name in ("exp", "log", "sin", "cos", "erf")},
-    # tl.floor takes a denormal for zero.
-    "floor": _function("floor", "tl.where(({0} < 0) & ({0} > -1), -1.0, tl.floor({0}))"),
-    "abs": Operation("__builtin_fabs{f}({0})", "tl.abs({0})", torch.abs),
-    "where": Operation("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", torch.where),
-    "copy": Operation("{0}", "{0}", torch.clone),
+    Op.ADD: _infix("numbers", "+", torch.add),
+    Op.SUB: _infix("numbers", "-", torch.sub),
+    Op.MUL: _infix("numbers", "*", torch.mul),
+    Op.DIV: _infix("floats", "/", torch.div, "tl.div_rn({0}, {1})"),
+    # It rounds toward zero. The divisors 0 and -1 can trap, so they count as 1.
+    Op.QUOTIENT: Operation(
+        "integers",
+        "{0} / (({1} == 0) | ({1} == -1) ? 1 : {1})",
+        "{0} // tl.where(({1} == 0) | ({1} == -1), 1, {1}).to({1}.dtype)",
+        _quotient,
+    ),
+    Op.LT: _infix("numbers", "<", torch.lt),
+    Op.LE: _infix("numbers", "<=", torch.le),
+    Op.EQ: _infix("anything", "==", torch.eq),
+    Op.NE: _infix("anything", "!=", torch.ne),
+    Op.AND: _infix("integers", "&", torch.bitwise_and),
+    Op.OR: _infix("integers", "|", torch.bitwise_or),
+    Op.XOR: _infix("integers", "^", torch.bitwise_xor),
+    # The count of a shift is taken modulo the number of bits.
+    Op.SHL: Operation(
+        "integers", "{0} << ({1} & {last_bit})", "{0} << ({1} & {last_bit})", lambda a, b: a << b % (8 * a.itemsize)
+    ),
+    Op.SHR: Operation(
+        "integers", "{0} >> ({1} & {last_bit})", "{0} >> ({1} & {last_bit})", lambda a, b: a >> b % (8 * a.itemsize)
+    ),
+    Op.SQRT: _function("sqrt", "tl.sqrt_rn({0})"),
+    Op.EXP: _function("exp"),
+    Op.EXP2: _function("exp2"),
+    Op.LOG: _function("log"),
+    Op.LOG2: _function("log2"),
+    Op.SIN: _function("sin"),
+    Op.COS: _function("cos"),
+    Op.ERF: _function("erf"),
+    Op.FLOOR: _function("floor", "tl.where(({0} < 0) & ({0} > -1), -1.0, tl.floor({0}))"),
+    Op.ABS: Operation("floats", "__builtin_fabs{f}({0})", "tl.abs({0})", torch.abs),
+    Op.WHERE: Operation("anything", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", torch.where),
+    Op.COPY: Operation("anything", "{0}", "{0}", torch.clone),
 }

@@ -1,1 +1,1 @@
-"""From a graph to passes and kernels."""
+"""From a graph to rounds and kernels."""

@@ -4,10 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gradtx.compiler.ir.graph import STORED, Node
-from gradtx.tensors.axes import Axes
+from gradtx.compiler.ir.graph import reachable
+from gradtx.compiler.ir.nodes import (
+    Constant,
+    Node,
+    Part,
+    Reduction,
+    Stored,
+)
+from gradtx.compiler.ir.operations import Op
+from gradtx.core.axes import Axes
 
-Store: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
+Write: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
 Computed: TypeAlias = list[tuple[Node, tuple[Node, ...]]]  # Nodes with their arguments, which come first.
 
 
@@ -17,21 +25,30 @@ class Body:
 
     loads: list[Node]
     computed: Computed
-    stores: list[Store]
-    reductions: list[tuple[Node, Node]]  # With the value that each takes in.
+    stores: list[Write]
+    reductions: list[tuple[Reduction, Node]]  # With the value that each takes in.
+
+    @property
+    def is_unrolled(self) -> bool:
+        return any(node.part != Part() for node in self.loads)
 
 
 def body_of(
-    stores: list[Store], reductions: list[Node], axes: Axes, simplify: Callable[[Node], Node] = lambda node: node
+    stores: list[Write],
+    reductions: list[Reduction],
+    axes: Axes,
+    simplify: Callable[[Node], Node] = lambda node: node,
+    loads_shared: bool = False,
 ) -> Body:
     """The code that gives these results at one position along `axes`. A value with other axes is loaded."""
 
     def is_loaded(node: Node) -> bool:
-        return node.op in STORED or (node.op != "const" and node.axes != axes)
+        is_elsewhere = node.axes != axes or (loads_shared and node.family == SHARED)
+        return isinstance(node, Stored) or (is_elsewhere and not isinstance(node, Constant))
 
     def resolve(node: Node) -> Node:
         simpler = simplify(node)
-        return node if is_loaded(node) and simpler.op != "const" else simpler
+        return node if is_loaded(node) and not isinstance(simpler, Constant) else simpler
 
     def arguments(node: Node) -> tuple[Node, ...]:
         return () if is_loaded(node) else tuple(map(resolve, node.args))
@@ -40,7 +57,7 @@ def body_of(
     taken = [(node, resolve(node.args[0])) for node in reductions]
     # The order of first use, unlike the order of ids, is the same in every graph that holds this code.
     ordered: dict[Node, None] = {}
-    pending = [value for _, value in reversed(stores + taken)]
+    pending = [value for _, value in reversed([*stores, *taken])]
     while pending:
         missing = [arg for arg in arguments(pending[-1]) if arg not in ordered]
         if missing:
@@ -48,7 +65,7 @@ def body_of(
         else:
             ordered[pending.pop()] = None
     computed = [(node, arguments(node)) for node in ordered if not is_loaded(node)]
-    computed = _without_repeated_selections(computed, [value for _, value in stores + taken])
+    computed = _without_repeated_selections(computed, [value for _, value in (*stores, *taken)])
     return Body([node for node in ordered if is_loaded(node)], computed, stores, taken)
 
 
@@ -57,17 +74,16 @@ def _without_repeated_selections(computed: Computed, results: list[Node]) -> Com
     arguments = dict(computed)
 
     def implied(condition: Node) -> set[Node]:
-        parts = arguments.get(condition, ()) if condition.op == "and" else ()
-        return {condition}.union(*map(implied, parts))
+        return set(reachable([condition], lambda node: arguments.get(node, ()) if node.applies(Op.AND) else ()))
 
     # The conditions that are true whenever a node's value reaches a result.
     given: dict[Node, set[Node]] = {value: set() for value in results}
     for node, args in reversed(computed):
         for position, arg in enumerate(args):
-            conditions = given[node] | implied(args[0]) if node.op == "where" and position == 1 else given[node]
+            conditions = given[node] | implied(args[0]) if node.applies(Op.WHERE) and position == 1 else given[node]
             given[arg] = given.get(arg, conditions) & conditions
     # Compilers drop a selection between a value and itself.
     return [
-        (node, (args[0], args[1], args[1]) if node.op == "where" and args[0] in given[node] else args)
+        (node, (args[0], args[1], args[1]) if node.applies(Op.WHERE) and args[0] in given[node] else args)
         for node, args in computed
     ]

@@ -1,7 +1,7 @@
-"""Cuts the graph of a step into passes, and each pass into kernels.
+"""Cuts the graph of a step into rounds, and each round into kernels.
 
-A pass ends at the reductions and the calls through torch that the next one waits for. Each kernel recomputes the
-element-wise values it needs, so nothing tensor-sized is kept between passes. Parameters and state are written
+A round ends at the reductions and the calls through torch that the next one waits for. Each kernel recomputes the
+element-wise values it needs, so nothing tensor-sized is kept between rounds. Parameters and state are written
 after every call and every other read of them, which is why a step that raises has changed nothing.
 """
 
@@ -13,13 +13,31 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from gradtx.compiler.ir.graph import STORED, Node, reachable
-from gradtx.compiler.planning.bodies import Body, Store, body_of
-from gradtx.compiler.tracing.tracer import GRAD, Trace
-from gradtx.tensors.axes import Axes
+from gradtx.compiler.ir.graph import reachable
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    Call,
+    CallResult,
+    Gradient,
+    HasGradient,
+    Metric,
+    Node,
+    Reduce,
+    Reduction,
+    Store,
+    Stored,
+    Total,
+)
+from gradtx.compiler.ir.operations import Op
+from gradtx.compiler.ir.step import StepGraph
+from gradtx.compiler.planning.bodies import Body, Write, body_of
+from gradtx.core.axes import Axes
+
+# The scalars of up to so many families take one launch. More get a kernel each, so that equal ones are built once.
+_FAMILIES_IN_A_KERNEL = 16
 
 
-class View(NamedTuple):
+class LoopShape(NamedTuple):
     """How a kernel walks a family's axes: as a batch of matrices. With only columns, a tensor is one vector."""
 
     batch: Axes
@@ -42,7 +60,7 @@ class TileKernel:
     """Runs over the elements of all members of a family, a tile at a time."""
 
     family: int
-    view: View
+    loop: LoopShape
     body: Body
     absent: Body  # For a member with no gradient.
 
@@ -58,52 +76,54 @@ Kernel: TypeAlias = TileKernel | ScalarKernel
 
 
 @dataclass(eq=False)
-class Pass:
+class Round:
     kernels: list[Kernel] = field(default_factory=list)
-    reductions: list[Node] = field(default_factory=list)  # Folded after the kernels.
-    calls: list[Node] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)  # Folded after the kernels.
+    calls: list[Call] = field(default_factory=list)
 
     @property
-    def has_fallback(self) -> bool:
-        return any(call.attr.stage for call in self.calls)
+    def calls_a_rule(self) -> bool:
+        return any(call.stage for call in self.calls)
 
 
 @dataclass
 class Plan:
-    trace: Trace
-    passes: list[Pass]
-    boxed_stores: list[Store]
+    step: StepGraph
+    rounds: list[Round]
+    opaque_stores: list[Write]
     needed_when_absent: set[Node]
     without_gradient: Callable[[Node], Node]
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [kernel for each in self.passes for kernel in each.kernels]
+        return [kernel for each in self.rounds for kernel in each.kernels]
 
     @property
-    def calls(self) -> list[Node]:
-        return [call for each in self.passes for call in each.calls]
+    def calls(self) -> list[Call]:
+        return [call for each in self.rounds for call in each.calls]
 
 
 def bodies(kernel: Kernel) -> list[Body]:
     return [kernel.body, kernel.absent] if isinstance(kernel, TileKernel) else list(kernel.bodies.values())
 
 
-def plan(trace: Trace) -> Plan:
-    return _Planner(trace).plan()
+def plan(step: StepGraph) -> Plan:
+    return _Planner(step).plan()
 
 
 @dataclass
 class _Work:
-    stores: list[Store] = field(default_factory=list)
-    reductions: list[Node] = field(default_factory=list)
+    stores: list[Write] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
 
 
 class _Planner:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.nodes = reachable([*trace.writes, *trace.exchanges])
+    def __init__(self, step: StepGraph) -> None:
+        self.step = step
+        self.nodes = step.nodes()
         self.without_gradient = cache(self._without_gradient)
+        for node in self.nodes:  # In this order, no call recurses deeply.
+            self.without_gradient(node)
         self.needed = self._needed_when_absent()
         self.levels, self.write_level = self._levels()
         # Keyed by (level, whether it writes parameters or state, family, axes).
@@ -111,70 +131,69 @@ class _Planner:
         self.temporaries: dict[Node, int] = {}
 
     def plan(self) -> Plan:
-        passes = [Pass() for _ in range(max(self.write_level, *self.levels.values()) + 1)]
-        commit: dict[int, list[Store]] = defaultdict(list)
-        boxed_stores = []
+        rounds = [Round() for _ in range(max(self.write_level, *self.levels.values()) + 1)]
+        commit: dict[int, list[Write]] = defaultdict(list)
+        opaque_stores = []
         for node in self.nodes:
             level = self.levels[node]
-            if node.op == "call":
-                passes[level].calls.append(node)
+            if isinstance(node, Call):
+                rounds[level].calls.append(node)
                 self._keep(node.args, level)
-            elif node.op == "total":
-                passes[level - 1].reductions.append(node)
-                self.work[level - 1, False, node.attr[1], ()].reductions.append(node)
-            elif node.op == "reduce":
-                passes[level - 1].reductions.append(node)
-                self.work[level - 1, level - 1 == self.write_level, node.family, node.attr[1]].reductions.append(node)
-            elif node.op == "store":
+            elif isinstance(node, Total):
+                rounds[level - 1].reductions.append(node)
+                self.work[level - 1, False, node.of_family, ()].reductions.append(node)
+            elif isinstance(node, Reduce):
+                rounds[level - 1].reductions.append(node)
+                self.work[level - 1, level - 1 == self.write_level, node.family, node.domain].reductions.append(node)
+            elif isinstance(node, Store):
                 target, value = node.args
-                if target.boxed:
-                    boxed_stores.append((target, value))
+                if target.is_opaque:
+                    opaque_stores.append((target, value))
                     self._keep([value], self.write_level)
-                elif target.op == "metric":
-                    self.work[len(passes) - 1, False, node.family, ()].stores.append((target, value))
+                elif isinstance(target, Metric):
+                    self.work[len(rounds) - 1, False, node.family, ()].stores.append((target, value))
                 elif target.axes:
                     self.work[self.write_level, True, node.family, node.axes].stores.append((target, value))
                 else:
                     # Scalars are read by many threads, so they change last, in a kernel that only copies.
                     staged = node.graph.spread(value, node.family, ())
-                    self._keep([staged], len(passes) - 1)
+                    self._keep([staged], len(rounds) - 1)
                     commit[node.family].append((target, staged))
         self._keep_smaller_operands()
-        for level, each in enumerate(passes):
+        for level, each in enumerate(rounds):
             each.kernels = self._kernels(level)
-        if commit:
-            copies = {family: Body([value for _, value in stores], [], stores, []) for family, stores in commit.items()}
-            passes[-1].kernels.append(ScalarKernel(copies))
-        passes = [each for each in passes if each.kernels or each.calls]
-        return Plan(self.trace, passes, boxed_stores, self.needed, self.without_gradient)
+        copies = {family: Body([value for _, value in stores], [], stores, []) for family, stores in commit.items()}
+        rounds[-1].kernels += _packed(copies)
+        rounds = [each for each in rounds if each.kernels or each.calls]
+        return Plan(self.step, rounds, opaque_stores, self.needed, self.without_gradient)
 
     def _levels(self) -> tuple[dict[Node, int], int]:
-        """The first pass that can use each node, and the pass that writes."""
-        state_writes = [node for node in self.trace.writes if node.args[0].op != "metric"]
-        waits = [node.args[0] for node in self.nodes if node.op == "reduce"]
-        waited_for = set(reachable([*state_writes, *waits, *(node for node in self.nodes if node.op == "call")]))
+        """The first round that can use each node, and the round that writes."""
+        state_writes = [node for node in self.step.writes if not isinstance(node.args[0], Metric)]
+        waits = [node.args[0] for node in self.nodes if isinstance(node, Reduce)]
+        waited_for = set(reachable([*state_writes, *waits, *(node for node in self.nodes if isinstance(node, Call))]))
 
         def assign(metrics_level: int) -> dict[Node, int]:
             levels: dict[Node, int] = {}
             for node in self.nodes:
                 level = max((levels[arg] for arg in node.args), default=0)
-                if node.op == "reduce" and node not in waited_for:
+                if isinstance(node, Reduce) and node not in waited_for:
                     level = max(level, metrics_level)
-                levels[node] = level + (node.op in ("reduce", "total", "result"))
+                levels[node] = level + (isinstance(node, Reduce | Total | CallResult))
             return levels
 
         earliest = assign(0)
-        fallbacks = [earliest[node] + 1 for node in self.nodes if node.op == "call" and node.attr.stage]
-        write_level = max([0, *fallbacks, *(earliest[node] for node in (*state_writes, *waits))])
+        after_calls = [earliest[node] + 1 for node in self.nodes if isinstance(node, Call) and node.stage]
+        write_level = max([0, *after_calls, *(earliest[node] for node in (*state_writes, *waits))])
         # Reductions that only metrics need ride along with the writes, which read those tensors anyway.
         return assign(write_level), write_level
 
     def _keep(self, nodes: Iterable[Node], level: int) -> None:
-        """Have these values in memory by the end of a pass."""
+        """Have these values in memory by the end of a round."""
         for node in nodes:
-            if node.boxed:
-                self._keep(node.args if node.op == "where" else (), level)
-            elif node.op not in STORED:
+            if node.is_opaque:
+                self._keep(node.args if node.applies(Op.WHERE) else (), level)
+            elif not isinstance(node, Stored):
                 self.temporaries[node] = min(level, self.temporaries.get(node, level))
 
     def _keep_smaller_operands(self) -> None:
@@ -195,28 +214,38 @@ class _Planner:
 
     def _kernels(self, level: int) -> list[Kernel]:
         here = {key[1:]: work for key, work in self.work.items() if key[0] == level}
-        scalars = {
-            family: body_of(work.stores, work.reductions, ()) for (_, family, axes), work in here.items() if not axes
-        }
-        kernels: list[Kernel] = [ScalarKernel(scalars)] if scalars else []
+        scalars = {family: work for (_, family, axes), work in here.items() if not axes}
+        kernels = self._scalar_kernels(scalars)
         # Small temporaries come before the kernels that read them, and small state after those that read it.
         for writes, family, axes in sorted(here, key=lambda key: (key[0], -len(key[2]) if key[0] else len(key[2]))):
             if axes:
                 kernels += self._tile_kernels(family, axes, here[writes, family, axes])
         return kernels
 
+    def _scalar_kernels(self, work: dict[int, _Work]) -> list[Kernel]:
+        if len(work) <= _FAMILIES_IN_A_KERNEL:
+            return _packed({family: body_of(own.stores, own.reductions, ()) for family, own in work.items()})
+        # A total has a term for each family, so it would take quadratic work for each to compute it again.
+        shared = work.pop(SHARED, _Work())
+        own = {family: body_of(each.stores, each.reductions, (), loads_shared=True) for family, each in work.items()}
+        loads = (node for body in own.values() for node in body.loads if node.family == SHARED)
+        stores = list(
+            dict.fromkeys([*shared.stores, *((node, node) for node in loads if not isinstance(node, Stored))])
+        )
+        return [*_packed({SHARED: body_of(stores, [], ())} if stores else {}), *_packed(own)]
+
     def _tile_kernels(self, family: int, axes: Axes, work: _Work) -> list[TileKernel]:
-        shares = {view: _Work(reductions=reductions) for view, reductions in _views(axes, work).items()}
+        shares = {loop: _Work(reductions=reductions) for loop, reductions in _loop_shapes(axes, work).items()}
         last = next(reversed(shares.values()))
         last.stores = work.stores
         last.reductions += [node for node in work.reductions if not node.axes]
         kernels = []
-        for view, share in shares.items():
+        for loop, share in shares.items():
             stores = [store for store in share.stores if self._is_written_when_absent(*store)]
             absent = body_of(
                 stores, [node for node in share.reductions if node in self.needed], axes, self.without_gradient
             )
-            kernels.append(TileKernel(family, view, body_of(share.stores, share.reductions, axes), absent))
+            kernels.append(TileKernel(family, loop, body_of(share.stores, share.reductions, axes), absent))
         return kernels
 
     def _is_written_when_absent(self, target: Node, value: Node) -> bool:
@@ -224,11 +253,11 @@ class _Planner:
 
     def _without_gradient(self, node: Node) -> Node:
         """What `node` comes to for a member with no gradient, as far as selections decide it."""
-        if node.op == "present" or (node.whole.op == "external" and node.whole.attr == GRAD):
+        if isinstance(node, HasGradient) or isinstance(node.whole, Gradient):
             return node.graph.constant(0, torch.float32 if node.dtype.itemsize == 2 else node.dtype)
-        if node.op == "and" and node.dtype == torch.bool:
+        if node.applies(Op.AND) and node.dtype == torch.bool:
             return next((arg for arg in map(self.without_gradient, node.args) if arg.equals(0)), node)
-        if node.op == "where" and self.without_gradient(node.args[0]).equals(0):
+        if node.applies(Op.WHERE) and self.without_gradient(node.args[0]).equals(0):
             return self.without_gradient(node.args[2])
         return node
 
@@ -238,21 +267,27 @@ class _Planner:
             return node.args if simpler is node else (simpler,)
 
         # Totals are roots: members that have gradients may need one that this member's own writes do not.
-        roots = [*self.trace.writes, *(node for node in self.nodes if node.op == "total")]
+        roots = [*self.step.writes, *(node for node in self.nodes if isinstance(node, Total))]
         return set(reachable(roots, arguments))
 
 
-def _views(axes: Axes, work: _Work) -> dict[View, list[Node]]:
-    """The views that the reductions over only some axes need. A row and a column reduction can share one."""
-    views: dict[View, list[Node]] = {}
+def _packed(scalars: dict[int, Body]) -> list[Kernel]:
+    if len(scalars) <= _FAMILIES_IN_A_KERNEL:
+        return [ScalarKernel(scalars)] if scalars else []
+    return [ScalarKernel({family: body}) for family, body in scalars.items()]
+
+
+def _loop_shapes(axes: Axes, work: _Work) -> dict[LoopShape, list[Reduction]]:
+    """The loops that the reductions over only some axes need. A row and a column reduction can share one."""
+    loops: dict[LoopShape, list[Reduction]] = {}
     for node in sorted((node for node in work.reductions if node.axes), key=lambda node: axes[-1] not in node.axes):
         over = tuple(axis for axis in axes if axis not in node.axes)
         before, after = axes[: axes.index(over[0])], axes[axes.index(over[-1]) + 1 :]
-        view = View(before, over, after) if after else View((), before, over)
-        view = view if after else next((known for known in views if known.columns == over), view)
-        views.setdefault(view, []).append(node)
-    if views:
-        return views
+        loop = LoopShape(before, over, after) if after else LoopShape((), before, over)
+        loop = loop if after else next((known for known in loops if known.columns == over), loop)
+        loops.setdefault(loop, []).append(node)
+    if loops:
+        return loops
     loads = body_of(work.stores, work.reductions, axes).loads
     runs: list[Axes] = [(), (), ()]
     for axis in axes:
@@ -260,4 +295,4 @@ def _views(axes: Axes, work: _Work) -> dict[View, list[Node]]:
             runs[-1] += (axis,)
         else:
             runs.append((axis,))
-    return {View(sum(runs[:-2], ()), runs[-2], runs[-1]): []}
+    return {LoopShape(sum(runs[:-2], ()), runs[-2], runs[-1]): []}

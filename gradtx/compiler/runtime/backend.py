@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.codegen.printing import Extents, Printed
-from gradtx.compiler.planning.planner import Kernel, Pass, Plan, TileKernel
-from gradtx.compiler.runtime.tiling import Share, Tiling, view_extents
+from gradtx.compiler.planning.planner import Kernel, Plan, Round, TileKernel
+from gradtx.compiler.runtime.tiling import Share, Tiling, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
 
 Launch: TypeAlias = Callable[[], object]
-Launches: TypeAlias = dict[Kernel | Pass, list[Launch]]  # For each kernel, and for the fold that ends each pass.
+Launches: TypeAlias = dict[Kernel | Round, list[Launch]]  # For each kernel, and for the fold that ends each round.
 
 
 class BackendError(RuntimeError):
@@ -29,6 +29,10 @@ class Backend(ABC):
     @abstractmethod
     def launches(self, workspace: Workspace) -> Launches: ...
 
+    def source(self) -> str:
+        """The text of the kernels."""
+        return "There is no source: the plan runs as torch operations"
+
 
 class NativeBackend(Backend):
     """A back end that prints source and builds it."""
@@ -41,7 +45,7 @@ class NativeBackend(Backend):
             if not isinstance(kernel, TileKernel):
                 self.shares.append(Share(kernel))
                 continue
-            sizes = view_extents(kernel, geometry[kernel.family].extents)
+            sizes = loop_extents(kernel, geometry[kernel.family].extents)
             for block, members in self.blocks(kernel, sizes).items():
                 tiles = tuple((member, self.tile(kernel, block, sizes[member])) for member in members)
                 self.shares.append(Share(kernel, block, tiles))
@@ -73,6 +77,14 @@ class NativeBackend(Backend):
     def launcher(self, kernel: Printed | None, args: Tensor, count: int, elements: int) -> Launch:
         """Launch `count` tiles of a kernel, or with no kernel `count` jobs of the fold."""
 
+    def source(self) -> str:
+        sources = dict.fromkeys(kernel.source for kernel in self.printed.values())
+        return "\n\n".join(self.named(source, f"kernel{position}") for position, source in enumerate(sources))
+
+    @abstractmethod
+    def named(self, source: str, name: str) -> str:
+        """A printed kernel as a whole function."""
+
     def programs(self, members: int) -> int:
         """How many instances of a scalar kernel serve that many members."""
         return 1
@@ -85,12 +97,12 @@ class NativeBackend(Backend):
             printed = self.printed[kernel, block]
             args = workspace.upload([tiling.address(operand, index) for operand in printed.operands], torch.int64)
             if isinstance(kernel, TileKernel):
-                copies = math.prod(workspace.plan.trace.families[kernel.family].unrolled.values())
-                count, elements = tiling.count(index), copies * sum(workspace.sizes(kernel.family, kernel.view.axes))
+                copies = math.prod(workspace.plan.step.families[kernel.family].unrolled.values())
+                count, elements = tiling.count(index), copies * sum(workspace.sizes(kernel.family, kernel.loop.axes))
             else:
                 count, elements = self.programs(max(len(workspace.extents[family]) for family in kernel.bodies)), 0
             launches.setdefault(kernel, []).append(self.launcher(printed, args, count, elements))
-        for each in workspace.plan.passes:
+        for each in workspace.plan.rounds:
             if jobs := tiling.fold_jobs(each, self.fold_width):
                 partials = sum(job.depth * (job.end - job.first) for job in jobs)
                 launches[each] = [self.launcher(None, workspace.upload(jobs, torch.int64), len(jobs), partials)]

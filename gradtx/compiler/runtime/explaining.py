@@ -1,6 +1,12 @@
 """Describes a planned step in words."""
 
-from gradtx.compiler.ir.graph import SHARED, Node
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    Gradient,
+    Node,
+    Parameter,
+    StateEntry,
+)
 from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.backend import Backend
 from gradtx.compiler.runtime.workspace import Workspace
@@ -8,7 +14,7 @@ from gradtx.compiler.runtime.workspace import Workspace
 
 def explain(workspace: Workspace, backend: Backend, launches: int, collectives: int, copied: list[str]) -> str:
     plan = workspace.plan
-    families = plan.trace.families
+    families = plan.step.families
     elements = sum(
         sum(workspace.sizes(index, tuple(range(len(families[index].sizes))))) for index in range(1, len(families))
     )
@@ -17,7 +23,7 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
         return sum(node.dtype.itemsize * sum(workspace.sizes(node.family, node.axes)) for node in nodes if node.axes)
 
     lines, moved, number = [], 0, 0
-    for each in plan.passes:
+    for each in plan.rounds:
         described = []
         for kernel in each.kernels:
             if not isinstance(kernel, TileKernel) or kernel.family == SHARED:
@@ -29,7 +35,7 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
             )
             traffic = size(loads + targets)
             moved += traffic
-            if len(kernel.view.axes) + len(family.unrolled) == len(family.sizes):
+            if len(kernel.loop.axes) + len(family.unrolled) == len(family.sizes):
                 described.append(
                     f"{len(family.members)} x {str(family.dtype).removeprefix('torch.')}; reads {_names(loads)}; "
                     f"writes {_names(targets)}; reductions: {len(kernel.body.reductions)}; {_bytes(traffic)}"
@@ -38,7 +44,7 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
         lines += [f"  Pass {number}: {description}" for description in described]
     head = (
         f"{'Planned' if backend.name == 'torch' else 'Compiled'} with {backend.name} on {workspace.device}: "
-        f"{len(plan.trace.members)} tensors, {elements:,} elements, {launches} kernels a step"
+        f"{len(plan.step.members)} tensors, {elements:,} elements, {launches} kernels a step"
     )
     total = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
     notes = [f"Collectives: {collectives}"] * bool(collectives)
@@ -47,7 +53,7 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
 
 
 def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
-    calls = {call.attr.stage: call.attr.reason for call in plan.calls if call.attr.stage}
+    calls = {call.stage: call.reason for call in plan.calls if call.stage}
     lines = [f"Fallback: {stage} runs through torch, because it {reason}" for stage, reason in calls.items()]
     if copied:
         lines.append(f"Fallback: torch copies tensors of {', '.join(copied)}, because their strides do not fit")
@@ -55,7 +61,11 @@ def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
 
 
 def _names(nodes: list[Node]) -> str:
-    names = [node.whole.attr[-1] if node.whole.op == "external" else "a temporary" for node in nodes if node.axes]
+    def name(node: Node) -> str:
+        kinds: dict[type[Node], str] = {Parameter: "param", Gradient: "grad"}
+        return node.name if isinstance(node, StateEntry) else kinds.get(type(node), "a temporary")
+
+    names = [name(node.whole) for node in nodes if node.axes]
     return ", ".join(dict.fromkeys(names)) or "nothing"
 
 

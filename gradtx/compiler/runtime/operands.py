@@ -1,17 +1,24 @@
 """Hands the caller's tensors to the kernels: in place where their layout allows, and through a copy otherwise."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import SHARED, Node
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    External,
+    Gradient,
+    Index,
+    Node,
+    StateEntry,
+)
 from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
-from gradtx.compiler.tracing.tracer import GRAD, PARAM
-from gradtx.tensors.axes import full_labels
+from gradtx.core.axes import full_dims
 from gradtx.tensors.memory import Strides, contiguous_strides, is_dense, plain, same_order, with_strides
-from gradtx.tensors.parameters import Member, ParameterSet, StepTensors, TensorSpec
+from gradtx.tensors.parameters import ParameterSet, StepTensors, TensorSpec, TrackedParam
 
 
 class Operands:
@@ -21,7 +28,7 @@ class Operands:
         """Unless something `needs_tensors`, the workspace gets only their addresses."""
         self.workspace, self.parameters, self._needs_tensors = workspace, parameters, needs_tensors
         plan = workspace.plan
-        self._members = [[plan.trace.members[each] for each in family.members] for family in plan.trace.families]
+        self._members = list(map(plan.step.members_of, range(len(plan.step.families))))
         self._externals = [node for node in workspace.given if isinstance(node, Node)]
         self._sources = _indices([position for each in workspace.given for position in self._address_positions(each)])
 
@@ -39,13 +46,13 @@ class Operands:
             for member, (spec, strides) in enumerate(zip(specs, self._strides[node], strict=True)):
                 if not same_order(spec.local_shape, spec.strides, strides):
                     self._misfits.append((node, member))
-                if node.attr == GRAD:
+                if isinstance(node, Gradient):
                     self._gradients[spec.position] = node, member
         self._copied = self._misfits
 
         self._is_always_written: dict[Node, bool] = {}  # Or only when there is a gradient.
-        for target, value in (write.args for write in plan.trace.writes):
-            if target.whole.op == "external" and not target.boxed:
+        for target, value in (write.args for write in plan.step.writes):
+            if isinstance(target.whole, External) and not target.is_opaque:
                 always = plan.without_gradient(value) is not target
                 self._is_always_written[target.whole] = always or self._is_always_written.get(target.whole, False)
         self.version_pairs = _indices(
@@ -70,7 +77,7 @@ class Operands:
         copies = []
         for node, member in dict.fromkeys(self._misfits + odd):
             tensor, strides = self._find(tensors, node, self.spec(node, member)), self._strides[node][member]
-            if (node.attr != GRAD or workspace.has_gradient(node.family, member)) and not same_order(
+            if (not isinstance(node, Gradient) or workspace.has_gradient(node.family, member)) and not same_order(
                 tensor.shape, tensor.stride(), strides
             ):
                 copies.append((node, member, with_strides(tensor, strides)))
@@ -97,23 +104,27 @@ class Operands:
         return _spec_of(node, self._members[node.family][member], self.parameters)
 
     def _find(self, tensors: StepTensors, node: Node, spec: TensorSpec) -> Tensor:
-        tensor = (tensors.grads if node.attr == GRAD else tensors.written)[spec.position]
+        tensor = (tensors.grads if isinstance(node, Gradient) else tensors.written)[spec.position]
         return torch.zeros(1, dtype=node.dtype, device=self.workspace.device) if tensor is None else plain(tensor)
 
-    def _address_positions(self, column: Node | int) -> list[int]:
+    def _address_positions(self, section: Node | int) -> list[int]:
         parameters = self.parameters
-        if isinstance(column, int):
-            return [parameters.presence_position(None if column == SHARED else each) for each in self._members[column]]
-        if column.attr == GRAD:
-            return list(map(parameters.gradient_position, self._members[column.family]))
-        return [spec.position for spec in self.specs(column)]
+        if isinstance(section, int):
+            return [
+                parameters.presence_position(None if section == SHARED else each) for each in self._members[section]
+            ]
+        if isinstance(section, Gradient):
+            return list(map(parameters.gradient_position, self._members[section.family]))
+        return [spec.position for spec in self.specs(section)]
 
 
-def _spec_of(node: Node, member: Member, parameters: ParameterSet) -> TensorSpec:
-    if node.attr in (PARAM, GRAD):
+def _spec_of(node: Node, member: TrackedParam, parameters: ParameterSet) -> TensorSpec:
+    if not isinstance(node, StateEntry):
         return member.param
-    stage, name = node.attr
-    return (parameters.shared if node.family == SHARED else member.state)[stage][name]
+    state = parameters.shared if node.family == SHARED else member.state
+    return next(
+        itertools.islice((spec for entries in state.values() for spec in entries.values()), node.position, None)
+    )
 
 
 def _indices(values: Sequence[object]) -> Tensor:
@@ -126,11 +137,11 @@ def _order_of(param: TensorSpec) -> Strides:
 
 def _ignores_order(plan: Plan, index: int) -> bool:
     """Whether a family's elements may lie in memory in any order, if all of a member's tensors share it."""
-    family = plan.trace.families[index]
+    family = plan.step.families[index]
     tiles = [kernel for kernel in plan.kernels if isinstance(kernel, TileKernel) and kernel.family == index]
     return (
         family.is_flat
-        and all(entry.labels in ((), full_labels(len(family.sizes))) for entry in family.entries)
+        and all(entry.spec.dims in ((), full_dims(len(family.sizes))) for entry in family.entries)
         and not any(call.family == index for call in plan.calls)
-        and not any(node.op == "index" for kernel in tiles for node, _ in kernel.body.computed)
+        and not any(isinstance(node, Index) for kernel in tiles for node, _ in kernel.body.computed)
     )

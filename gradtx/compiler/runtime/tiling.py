@@ -12,9 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.compiler.codegen.printing import Extents, Table
-from gradtx.compiler.ir.graph import Node
-from gradtx.compiler.planning.planner import Kernel, Pass, ScalarKernel, TileKernel
+from gradtx.compiler.codegen.printing import Extents, Table, tile_grid
+from gradtx.compiler.ir.nodes import (
+    Node,
+    Reduction,
+    Total,
+)
+from gradtx.compiler.planning.planner import Kernel, Round, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
 
 
@@ -51,7 +55,7 @@ class Tiling:
         self.workspace = workspace
         self._counts: list[dict[int, int]] = []  # For each share, the number of tiles of each member.
         self._shares = shares
-        shapes: dict[Node, dict[int, _Partials]] = {}
+        shapes: dict[Reduction, dict[int, _Partials]] = {}
         for kernel, _, tiles in shares:
             self._counts.append({})
             if isinstance(kernel, ScalarKernel):
@@ -60,13 +64,19 @@ class Tiling:
                         node: {0: _Partials(1, len(workspace.extents[family]), 1)} for node, _ in body.reductions
                     }
                 continue
-            sizes = view_extents(kernel, workspace.extents[kernel.family])
+            sizes = loop_extents(kernel, workspace.extents[kernel.family])
             for member, tile in tiles:
                 grid = tile_grid(sizes[member], tile)
                 self._counts[-1][member] = math.prod(grid)
                 for node, _ in kernel.body.reductions:
-                    shapes.setdefault(node, {})[member] = _partials(kernel.view.reduces(node), sizes[member], grid)
+                    shapes.setdefault(node, {})[member] = _partials(kernel.loop.reduces(node), sizes[member], grid)
         self._partials = {node: self._allocate(node, by_member) for node, by_member in shapes.items()}
+        # Kernels that cut their members alike share their tables.
+        cuts: dict[object, int] = {}
+        self._cuts = [
+            cuts.setdefault((share.tiles, *counts.values()), len(cuts))
+            for share, counts in zip(shares, self._counts, strict=True)
+        ]
         self._tables: dict[object, Tensor] = {}
 
     def count(self, share: int) -> int:
@@ -75,33 +85,31 @@ class Tiling:
     def address(self, operand: Node | Table, share: int) -> int:
         if isinstance(operand, Node) or operand.kind == "present":
             return self.workspace.address(operand if isinstance(operand, Node) else operand.family)
-        if isinstance(operand.detail, Node) and operand.detail.op == "total":
+        if isinstance(operand.detail, Total):
             return self._partials[operand.detail][0][0]
-        # Kernels that cut their members alike share their tables.
-        cuts = (self._shares[share].tiles, *self._counts[share].values()) if operand.kind.startswith("tile") else ()
-        key = operand, cuts
+        key = operand, self._cuts[share] if operand.kind.startswith("tile") else None
         if key not in self._tables:
             self._tables[key] = self._table(operand, share)
             self.workspace.kept.append(self._tables[key])
         return self._tables[key].data_ptr()
 
-    def fold_jobs(self, each: Pass, width: Callable[[int, int], int]) -> list[FoldJob]:
+    def fold_jobs(self, each: Round, width: Callable[[int, int], int]) -> list[FoldJob]:
         """`width` gives the most results of one job, from their number and the depth."""
         return [job for node in each.reductions if node in self._partials for job in self._jobs(node, width)]
 
-    def _jobs(self, node: Node, width: Callable[[int, int], int]) -> Iterator[FoldJob]:
+    def _jobs(self, node: Reduction, width: Callable[[int, int], int]) -> Iterator[FoldJob]:
         for (address, (outer, depth, inner)), results in zip(self._partials[node], self._results(node), strict=True):
             count = outer * inner
             for first in range(0, count, width(count, depth)) if count and depth != 1 else ():
                 end = min(count, first + width(count, depth))
-                yield FoldJob(address, results, depth, inner, first, end, node.attr[0] == "max")
+                yield FoldJob(address, results, depth, inner, first, end, node.combination == "max")
 
-    def _results(self, node: Node) -> list[int]:
+    def _results(self, node: Reduction) -> list[int]:
         start = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
         sizes = self.workspace.sizes(node.family, node.axes)
         return [start + 8 * offset for offset in itertools.accumulate(sizes[:-1], initial=0)]
 
-    def _allocate(self, node: Node, by_member: dict[int, _Partials]) -> list[tuple[int, _Partials]]:
+    def _allocate(self, node: Reduction, by_member: dict[int, _Partials]) -> list[tuple[int, _Partials]]:
         """Each member's partial results, with their address."""
         shapes = [shape for _, shape in sorted(by_member.items())]
         starts = list(itertools.accumulate((math.prod(shape) * (shape.depth != 1) for shape in shapes), initial=0))
@@ -127,7 +135,7 @@ class Tiling:
                 else firsts
             )
             values = [sizes.get(member, 0) for member in range(len(geometry.extents))]
-        elif isinstance(table.detail, Node):
+        elif isinstance(table.detail, Reduction):
             values = [address for address, _ in self._partials[table.detail]]
         elif isinstance(table.detail, int):
             values = [extent[table.detail] for extent in geometry.extents]
@@ -138,13 +146,9 @@ class Tiling:
         return self.workspace.upload(values, torch.int64)
 
 
-def view_extents(kernel: TileKernel, extents: list[tuple[int, ...]]) -> list[Extents]:
+def loop_extents(kernel: TileKernel, extents: list[tuple[int, ...]]) -> list[Extents]:
     """Each member's size as the kernel sees it."""
-    return [Extents(*(math.prod(extent[axis] for axis in axes) for axes in kernel.view)) for extent in extents]
-
-
-def tile_grid(size: Extents, tile: Extents) -> Extents:
-    return Extents(*(-(-whole // part) for whole, part in zip(size, tile, strict=True)))
+    return [Extents(*(math.prod(extent[axis] for axis in axes) for axes in kernel.loop)) for extent in extents]
 
 
 def _partials(reduces: str, size: Extents, grid: Extents) -> _Partials:

@@ -12,10 +12,24 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.codegen.printing import is_indirect
-from gradtx.compiler.ir.graph import SHARED, STORED, Node
+from gradtx.compiler.ir.graph import N
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    CallResult,
+    Count,
+    External,
+    HasGradient,
+    Metric,
+    Node,
+    Number,
+    PerMember,
+    Reduction,
+    Stored,
+)
+from gradtx.compiler.ir.operations import Op
+from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.planner import Plan, bodies
-from gradtx.compiler.tracing.tracer import Trace
-from gradtx.tensors.axes import Axes
+from gradtx.core.axes import Axes
 
 
 @dataclass
@@ -27,12 +41,12 @@ class Geometry:
     groups: list[int]
 
 
-def geometry_of(trace: Trace, groups: int) -> list[Geometry]:
+def geometry_of(step: StepGraph, groups: int) -> list[Geometry]:
     """For each family. The shared one's numbers follow those of the last param group."""
-    shared = trace.families[SHARED].sizes
+    shared = step.families[SHARED].sizes
     geometry = [Geometry([shared], [shared], [groups])]
-    for family in trace.families[1:]:
-        members = [trace.members[position] for position in family.members]
+    for family in step.families[1:]:
+        members = [step.members[position] for position in family.members]
         shapes = [[member.param.local_shape for member in members], [member.param.shape for member in members]]
         if family.is_flat:
             shapes = [[(*[1] * (len(family.sizes) - 1), math.prod(shape)) for shape in each] for each in shapes]
@@ -48,23 +62,27 @@ class Workspace:
     uploads it and nothing else.
     """
 
-    def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device, row: int, numbers: int) -> None:
-        self.plan, self.geometry, self.device, self.row = plan, geometry, device, row
+    def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device) -> None:
+        self.plan, self.geometry, self.device, self.row = plan, geometry, device, plan.step.group_width
+        numbers = self.row * geometry[SHARED].groups[0] + plan.step.shared_width
         self.extents = [each.extents for each in geometry]
         self.kept: list[Tensor] = []  # A back end's own tables, of which kernels have only the addresses.
-        touched = [
+        touched: list[Sequence[Node]] = [
             [*body.loads, *(target for target, _ in body.stores)] for kernel in plan.kernels for body in bodies(kernel)
         ]
-        touched += [each.reductions for each in plan.passes] + [list(call.args) for call in plan.calls]
-        touched += [[arg for store in plan.boxed_stores for arg in store]]
-        self.nodes = _unboxed([node.whole for nodes in touched for node in nodes])
+        touched += [*(each.reductions for each in plan.rounds), *(call.args for call in plan.calls)]
+        touched += [[arg for store in plan.opaque_stores for arg in store]]
+        self.nodes = _without_opaque([node.whole for nodes in touched for node in nodes])
 
         # A number stands for a family's flags. What the caller's tensors decide comes first, to be filled in one go.
-        self.given: list[Node | int] = [*range(len(geometry)), *(node for node in self.nodes if node.op == "external")]
-        columns = [*self.given, *(node for node in self.nodes if is_indirect(node) and node.op != "external")]
-        lengths = [len(self.extents[each if isinstance(each, int) else each.family]) for each in columns]
+        self.given: list[Node | int] = [
+            *range(len(geometry)),
+            *(node for node in self.nodes if isinstance(node, External)),
+        ]
+        sections = [*self.given, *(node for node in self.nodes if is_indirect(node) and not isinstance(node, External))]
+        lengths = [len(self.extents[each if isinstance(each, int) else each.family]) for each in sections]
         starts = list(itertools.accumulate(lengths, initial=numbers))
-        self._spans = {each: slice(start, start + n) for each, start, n in zip(columns, starts, lengths, strict=False)}
+        self._spans = {each: slice(start, start + n) for each, start, n in zip(sections, starts, lengths, strict=False)}
         self._host = array.array("q", bytes(8 * starts[-1]))
         self._host_numbers = memoryview(self._host).cast("B").cast("d")
         self._host_table = torch.frombuffer(self._host, dtype=torch.int64)
@@ -85,14 +103,18 @@ class Workspace:
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
 
-    def address(self, column: Node | int) -> int:
+    def address(self, section: Node | int) -> int:
         """Where a kernel finds an operand, or a family's flags for having a gradient."""
-        if column in self._spans:
-            return self.table.data_ptr() + 8 * self._spans[column].start
-        assert isinstance(column, Node)
-        if column.op == "number":
-            return self.read(column, 0).data_ptr() if column.family == SHARED else self.numbers[column.attr].data_ptr()
-        return self.scalars[column].data_ptr()
+        if section in self._spans:
+            return self.table.data_ptr() + 8 * self._spans[section].start
+        assert isinstance(section, Node)
+        if isinstance(section, Number):
+            return (
+                self.read(section, 0).data_ptr()
+                if section.family == SHARED
+                else self.numbers[section.position].data_ptr()
+            )
+        return self.scalars[section].data_ptr()
 
     def bind(self, node: Node, tensors: Sequence[Tensor]) -> None:
         """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
@@ -100,7 +122,7 @@ class Workspace:
         self._write(node, map(Tensor.data_ptr, tensors))
 
     def fill_given(self, addresses: Tensor, sources: Tensor) -> None:
-        """Fill the columns in `given` from these positions of `addresses`."""
+        """Fill the sections in `given` from these positions of `addresses`."""
         torch.index_select(addresses, 0, sources, out=self._host_given)
 
     def redirect(self, node: Node, member: int, tensor: Tensor) -> None:
@@ -115,8 +137,8 @@ class Workspace:
     def set_has_gradient(self, family: int, flags: list[bool]) -> None:
         self._write(family, flags)
 
-    def _write(self, column: Node | int, values: Iterable[int]) -> None:
-        span = self._spans[column]
+    def _write(self, section: Node | int, values: Iterable[int]) -> None:
+        span = self._spans[section]
         struct.pack_into(f"{span.stop - span.start}q", self._host, 8 * span.start, *values)
 
     def set_numbers(self, numbers: Sequence[float | Tensor]) -> None:
@@ -157,23 +179,23 @@ class Workspace:
 
     def member_scalars(self, node: Node) -> Tensor:
         """The values of a scalar operand, one for each member."""
-        if node.op == "present":
+        if isinstance(node, HasGradient):
             return self.table[self._spans[node.family]] != 0
-        if node.op == "number":
+        if isinstance(node, Number):
             return torch.stack(
-                [self.numbers[self.row * group + node.attr] for group in self.geometry[node.family].groups]
+                [self.numbers[self.row * group + node.position] for group in self.geometry[node.family].groups]
             )
-        if node.whole.op == "external":
+        if isinstance(node.whole, External):
             return torch.stack([self.read(node, member) for member in range(len(self.extents[node.family]))])
         return self.scalars[node]
 
     def read(self, node: Node, member: int) -> Tensor:
         """One member's part of an operand, in the order of its memory."""
         member = 0 if node.family == SHARED else member
-        if node.op == "present":
+        if isinstance(node, HasGradient):
             return self.table[self._spans[node.family]][member] != 0
-        if node.op == "number":
-            return self.numbers[self.row * self.geometry[node.family].groups[member] + node.attr]
+        if isinstance(node, Number):
+            return self.numbers[self.row * self.geometry[node.family].groups[member] + node.position]
         if not is_indirect(node):
             return self.scalars[node][member]
         tensor, (block, offset, stride) = self.tensors[node.whole][member], node.part
@@ -182,20 +204,20 @@ class Workspace:
         return tensor.as_strided((math.prod(shape),), (stride,), start).view(shape)
 
     def _allocate(self) -> None:
-        reductions = [node for node in self.nodes if node.op in ("reduce", "total")]
+        reductions = [node for node in self.nodes if isinstance(node, Reduction)]
         # One block for all reductions lets a single collective carry any of them.
         self.reduced, self.reduced_starts = self._block(reductions, torch.float64)
-        metrics = [node for node in self.nodes if node.op == "metric"]
+        metrics = [node for node in self.nodes if isinstance(node, Metric)]
         self.metrics, self.metric_starts = self._block(metrics, metrics[0].dtype)
         for node in self.nodes:
             geometry = self.geometry[node.family]
-            if node.op == "count":
-                counts = [math.prod(extent[axis] for axis in node.attr) for extent in geometry.whole_extents]
+            if isinstance(node, Count):
+                counts = [math.prod(extent[axis] for axis in node.counted) for extent in geometry.whole_extents]
                 self.scalars[node] = self.upload(counts, node.dtype)
-            elif node.op == "column":
-                self.scalars[node] = self.upload(node.attr[: len(geometry.extents)], node.dtype)
-            elif (node.op == "result" and not node.axes) or (
-                node.op not in (*STORED, "metric") and not self.is_tensor_sized(node)
+            elif isinstance(node, PerMember):
+                self.scalars[node] = self.upload(node.values[: len(geometry.extents)], node.dtype)
+            elif (isinstance(node, CallResult) and not node.axes) or (
+                not isinstance(node, Stored | Metric) and not self.is_tensor_sized(node)
             ):
                 self._block([node], node.dtype)
 
@@ -203,7 +225,7 @@ class Workspace:
         """Such a temporary exists only to be passed to torch, and only during a step."""
         return node.family != SHARED and 0 < len(node.axes) == len(self.extents[node.family][0])
 
-    def _block(self, nodes: list[Node], dtype: torch.dtype) -> tuple[Tensor, dict[Node, int]]:
+    def _block(self, nodes: list[N], dtype: torch.dtype) -> tuple[Tensor, dict[N, int]]:
         """Allocate `nodes` side by side, and a spare zero. Return the block and where each node starts."""
         sizes = [self.sizes(node.family, node.axes) for node in nodes]
         block = torch.zeros(sum(map(sum, sizes)) + 1, dtype=dtype, device=self.device)
@@ -217,12 +239,12 @@ class Workspace:
         return block, starts
 
 
-def _unboxed(nodes: list[Node]) -> list[Node]:
-    """The operands among `nodes`, and the conditions on which boxed tensors are chosen."""
+def _without_opaque(nodes: list[Node]) -> list[Node]:
+    """The operands among `nodes`, and the conditions on which opaque tensors are chosen."""
     found: dict[Node, None] = {}
     for node in nodes:
-        if not node.boxed:
+        if not node.is_opaque:
             found[node] = None
-        elif node.op == "where":
-            found |= dict.fromkeys(_unboxed(list(node.args)))
+        elif node.applies(Op.WHERE):
+            found |= dict.fromkeys(_without_opaque(list(node.args)))
     return list(found)

@@ -1,39 +1,27 @@
-"""Sorts parameters into families whose members one trace, and one kernel, can serve."""
+"""Sorts parameters into families, and merges the families whose traces turn out to be the same."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from gradtx.compiler.ir.graph import DTYPES, Unfusable
-from gradtx.core.layout import Layout, Route
-from gradtx.core.stages import Stage
-from gradtx.tensors.axes import Labels, full_labels, shape_of
-from gradtx.tensors.parameters import Member, StateSpec, TensorSpec
-
-# Distinct primes, so that the size of a dimension tells which axes it is made of.
-STAND_IN_SIZES = (101, 103, 107, 109, 113, 127, 131, 137)
+from gradtx.compiler.ir.graph import Unfusable
+from gradtx.compiler.ir.nodes import SHARED, Call, Count, Node, Reduce
+from gradtx.compiler.ir.step import Family, FamilyEntry, StepGraph
+from gradtx.core.axes import STAND_IN_SIZES, Axes, DimAxes, full_dims
+from gradtx.core.entries import EntrySpec
+from gradtx.core.resolving import ResolvedChain
+from gradtx.tensors.parameters import StateSpec, TrackedParam
 
 
-class Entry(NamedTuple):
-    stage: str
-    name: str
-    dtype: torch.dtype
-    labels: Labels | None  # None if the shape is not made of the family's axes.
+@dataclass
+class Findings:
+    """What a trace showed beside its graph."""
 
-
-@dataclass(eq=False)
-class Family:
-    route: Route
-    dtype: torch.dtype
-    grad_dtype: torch.dtype
-    sizes: tuple[int, ...]  # Of the stand-in.
-    entries: tuple[Entry, ...]
-    members: list[int] = field(default_factory=list)
-    is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
-    # Axes that no node has, with the size that all members give them.
-    unrolled: dict[int, int] = field(default_factory=dict)
+    whole_tensor_stages: list[str] = field(default_factory=list)  # They would be wrong on a slice of a tensor.
+    sized: set[int] = field(default_factory=set)  # The families whose graph holds only for their own members' sizes.
+    totalled: dict[int, list[Node]] = field(default_factory=lambda: defaultdict(list))  # By family, in order.
 
 
 def shared_family(shared: StateSpec) -> Family:
@@ -42,63 +30,83 @@ def shared_family(shared: StateSpec) -> Family:
     sizes = tuple(dict.fromkeys(entry.shape[0] for _, _, entry in tensors if len(entry.shape) == 1))
     entries = []
     for stage, name, entry in tensors:
-        is_plain = len(entry.shape) < 2 and entry.dtype in DTYPES
-        labels = tuple((sizes.index(size),) for size in entry.shape) if is_plain else None
-        entries.append(Entry(stage, name, entry.dtype, labels))
+        dims = tuple((sizes.index(size),) for size in entry.shape) if len(entry.shape) < 2 else None
+        entries.append(FamilyEntry(stage, name, EntrySpec(entry.dtype, dims)))
     return Family((), torch.float32, torch.float32, sizes, tuple(entries), members=[0])
 
 
-def parameter_families(layout: Layout, members: list[Member]) -> list[Family]:
-    labeller = Labeller(layout)
-    families: dict[object, Family] = {}
+def parameter_families(members: list[TrackedParam]) -> list[Family]:
+    families: dict[Hashable, Family] = {}
     for position, member in enumerate(members):
-        dtype, grad_dtype = member.param.dtype, member.grad_dtype
         if len(member.param.shape) > len(STAND_IN_SIZES):
             raise Unfusable(f"has {member.name!r}, with over {len(STAND_IN_SIZES)} dimensions")
-        entries = tuple(
-            Entry(stage, name, entry.dtype, labeller.labels(stage, name, entry, member.param.shape, dtype))
-            for stage, state in member.state.items()
-            for name, entry in state.items()
-        )
-        key = (member.route, dtype, grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
+        entries = tuple(FamilyEntry(stage, *item) for stage, specs in member.specs.items() for item in specs.items())
+        key = (member.route, member.param.dtype, member.grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
         if key not in families:
             families[key] = Family(*key)
         families[key].members.append(position)
     return list(families.values())
 
 
-class Labeller:
-    """Finds which of a parameter's axes a state entry runs along, by running `init` on a stand-in."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._stages = {place.name: place.stage for place in layout.places}
-        self._probed: dict[object, dict[str, Labels]] = {}
-
-    def labels(
-        self, stage: str, name: str, entry: Tensor | TensorSpec, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Labels | None:
-        if entry.dtype not in DTYPES:
-            return None
-        if not entry.shape:
-            return ()
-        # An element gate holds every entry that has the parameter's shape, even by chance.
-        if entry.shape == shape and name not in self._stages[stage].unmasked:
-            return full_labels(len(shape))
-        key = (stage, len(shape), dtype)
-        if key not in self._probed:
-            self._probed[key] = _probe(self._stages[stage], STAND_IN_SIZES[: len(shape)], dtype)
-        labels = self._probed[key].get(name)
-        return labels if labels is not None and shape_of(labels, shape) == entry.shape else None
-
-
-def _probe(stage: Stage, sizes: tuple[int, ...], dtype: torch.dtype) -> dict[str, Labels]:
-    try:
-        entries = stage.initial_entries("", torch.empty(sizes, dtype=dtype, device="meta"))
-    except Exception:  # An init that needs real values or sizes only loses its fusion.
-        return {}
-    found: dict[str, Labels] = {}
-    for name, entry in entries.items():
-        axes = [sizes.index(size) for size in entry.shape if size in sizes]
-        if axes == sorted(set(axes)) and len(axes) == sum(size != 1 for size in entry.shape):
-            found[name] = tuple((sizes.index(size),) if size != 1 else () for size in entry.shape)
+def nodes_by_family(step: StepGraph) -> list[list[Node]]:
+    found: list[list[Node]] = [[] for _ in step.families]
+    for node in step.nodes():
+        found[node.family].append(node)
     return found
+
+
+def merge_equal(resolved: ResolvedChain, step: StepGraph, findings: Findings) -> list[int]:
+    """Merge the families that differ only in their rank or their branch. Return those that remain."""
+    remaining: dict[object, int] = {}
+    for index, nodes in enumerate(nodes_by_family(step)):
+        family = step.families[index]
+        family.is_flat = index != SHARED and _is_flat(family, nodes)
+        # A total, a gate or a schedule inside a branch is that branch's alone.
+        joining = tuple(placed for placed in resolved.stages_on(family.route) if placed.joins_tensors)
+        is_alone = index == SHARED or index in findings.sized
+        key = index if is_alone else (joining, _signature(family, nodes, findings.totalled[index]))
+        if (first := remaining.setdefault(key, index)) != index:
+            step.families[first].members += family.members
+    for index in remaining.values():
+        step.families[index].members.sort()
+    return list(remaining.values())
+
+
+def _is_flat(family: Family, nodes: list[Node]) -> bool:
+    """Whether every value has all of the axes or none."""
+    rank = len(family.sizes)
+    spans: set[Axes] = {node.axes for node in nodes}
+    spans |= {node.domain for node in nodes if isinstance(node, Reduce)}
+    spans |= {node.counted for node in nodes if isinstance(node, Count)}
+    passed = {dims for node in nodes if isinstance(node, Call) for dims in (*node.inputs, *node.outputs) if dims}
+    return rank > 0 and spans <= {(), tuple(range(rank))} and passed <= {full_dims(rank)}
+
+
+def _signature(family: Family, nodes: list[Node], totalled: list[Node]) -> object:
+    """All that a family's kernels depend on. A flat family's rank is left out."""
+    positions = {node: position for position, node in enumerate(nodes)}
+
+    def of_axes(axes: Axes) -> Hashable:
+        return bool(axes) if family.is_flat else axes
+
+    def of_dims(dims: DimAxes | None) -> Hashable:
+        return "all" if family.is_flat and dims == full_dims(len(family.sizes)) else dims
+
+    def details(node: Node) -> Hashable:
+        match node:
+            case Reduce():
+                return node.combination, of_axes(node.domain)
+            case Count():
+                return of_axes(node.counted)
+        return node.details()
+
+    def of_nodes(some: tuple[Node, ...] | list[Node]) -> Hashable:
+        # Of the totals, those that nothing needs have no position.
+        return tuple(node if node.family == SHARED else positions.get(node) for node in some)
+
+    return (
+        (family.dtype, family.grad_dtype, family.is_flat or family.sizes),
+        tuple((entry.spec.dtype, of_dims(entry.spec.dims)) for entry in family.entries),
+        tuple((type(node), node.dtype, of_axes(node.axes), of_nodes(node.args), details(node)) for node in nodes),
+        of_nodes(totalled),
+    )

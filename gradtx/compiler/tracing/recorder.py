@@ -1,253 +1,238 @@
-"""Builds graph nodes from the torch operations that run on stand-in tensors, which have no data."""
+"""Builds graph nodes from the ATen operations that run on stand-ins."""
 
+import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradtx.compiler.ir.graph import NARROW, SHARED, Graph, Node, Unfusable
-from gradtx.compiler.tracing.formulas import POINTWISE, PREDICATES, REDUCTIONS, Reducer
+from gradtx import torch_internals
+from gradtx.compiler.ir.graph import Unfusable
+from gradtx.compiler.ir.nodes import NARROW, SHARED, Combination, Node
+from gradtx.compiler.tracing import dims as dim_rules
+from gradtx.compiler.tracing import narrow
+from gradtx.compiler.tracing.functions import power_by_number
+from gradtx.compiler.tracing.pointwise import POINTWISE, PREDICATES
+from gradtx.compiler.tracing.reductions import REDUCTIONS, Reducer
+from gradtx.compiler.tracing.stand_ins import StandIns, Value
+from gradtx.core.axes import DimAxes, full_dims, shape_of
 from gradtx.core.invocation import MutationError
-from gradtx.core.numerics import element_count, element_index
-from gradtx.tensors.axes import Axes, Labels, axes_of, full_labels, shape_of
+from gradtx.core.limits import MOST_FUSED_OPERATIONS
 
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None, "fill": None, "zero": 0}
+FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None, "fill": None, "zero": 0}
+COPIES = ("_to_copy", "clone", "detach", "alias", "copy")
+RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "expand")
+SELECTIONS = ("where", "masked_fill")
 _PLAIN_WORDS = dict.fromkeys(["permute", "t", "transpose", "mm", "addmm", "bmm", "mv"], "a transpose or a matmul")
-_RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "expand")
-_SIZE_READERS = ("shape", "size", "numel", "nelement", "__len__", "nbytes", "squeeze", "is_same_size")
-_HOST_READERS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__array__")
-_LAYOUT_READERS = ("stride", "is_contiguous", "data_ptr", "is_cuda", "is_cpu", "is_meta")
 
 
-@dataclass
-class Value:
-    node: Node
-    labels: Labels
-    sizes: tuple[int, ...]  # Of the axes that the labels name.
-    is_temporary: bool = True  # Made by the rule that is running.
-    is_aliased: bool = False
-
-    @property
-    def axes(self) -> Axes:
-        return axes_of(self.labels)
+class TracerFault(RuntimeError):
+    """The tracer's own code failed, which is no fault of the rule's."""
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+class _TorchRefused(Exception):
+    """Carries torch's own error, past the check for the tracer's faults."""
+
+
+class _Operation(NamedTuple):
+    name: str  # Without the underscore of one that works in place.
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    named: dict[str, Any]  # All the arguments that were given.
+    in_place: bool
+
+
+class Recorder(torch_internals.DispatchMode):
+    def __init__(self, stand_ins: StandIns) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph, self.device = graph, device
-        self.family = SHARED
-        self.sizes: tuple[int, ...] = ()  # Of the stand-in for the current family.
-        self.number: Callable[[float, torch.dtype], Node] = graph.constant
-        self.in_rule = self.read_sizes = self.saw_whole_tensor = False
-        self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with _PythonLevel(self), self:
-            yield
-
-    def stand_in(self, node: Node, labels: Labels) -> Tensor:
-        tensor = torch.empty(shape_of(labels, self.sizes), dtype=node.dtype, device="meta")
-        return self.bind(tensor, Value(node, labels, self.sizes, is_temporary=False))
-
-    def bind(self, tensor: Tensor, value: Value) -> Tensor:
-        self._values[id(tensor)] = tensor, value
-        return tensor
-
-    def knows(self, tensor: object) -> bool:
-        return id(tensor) in self._values
-
-    def value(self, tensor: Tensor) -> Value:
-        if not self.knows(tensor):
-            raise Unfusable("uses a tensor that is not among its arguments")
-        return self._values[id(tensor)][1]
-
-    def count(self, axes: Axes) -> Node:
-        if not axes or self.family == SHARED:
-            return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), torch.float64)
-        self.saw_whole_tensor |= self.in_rule
-        return self.graph.node("count", (), torch.float64, self.family, attr=axes)
-
-    def index(self, labels: Labels) -> Node:
-        if not axes_of(labels):
-            return self.graph.constant(0, torch.int64)
-        return self.graph.node("index", (), torch.int64, self.family, axes_of(labels))
+        self.stand_ins = stand_ins
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name == "empty" and not self.in_rule:
-            return func(*args, **kwargs)
+        try:
+            return self._record(func, args, kwargs or {})
+        except _TorchRefused as refusal:
+            raise refusal.args[0] from None
+        except (Unfusable, MutationError):
+            raise
+        except Exception as error:
+            raise TracerFault(f"the tracer failed at {func}: {type(error).__name__}: {error}") from error
+
+    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        known, name, schema = self.stand_ins, func.overloadpacket.__name__, torch_internals.schema(func)
+        if name == "empty" and not known.in_rule:
+            return _run(func, args, kwargs)
+        known.notes.operations += known.in_rule
+        if known.in_rule and known.notes.operations > MOST_FUSED_OPERATIONS:
+            raise Unfusable(f"has over {MOST_FUSED_OPERATIONS:,} operations, which is the limit for a kernel")
+        in_place = name.endswith("_") and not name.endswith("__")
+        if in_place and known.knows(args[0]) and not known.value(args[0]).is_temporary:
+            raise MutationError
         if name == "_local_scalar_dense":
             raise Unfusable("reads a tensor's value on the host")
-        writes = name.endswith("_") and not name.endswith("__")
-        if writes and not self.value(args[0]).is_temporary:
-            raise MutationError
-        if "out" in kwargs or (writes and self.value(args[0]).is_aliased):
-            raise Unfusable("writes through a view or an out= argument")
-        name = name.removesuffix("_") if writes else name
-        for value in (self.value(arg) for arg in args if self.knows(arg)):
-            self.sizes = value.sizes if value.axes else self.sizes
-        out = func(*args, **kwargs)
-        if not isinstance(out, Tensor):
-            raise Unfusable(f"uses {name}")
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        node, labels = self._lower(name, args, kwargs, named, out)
-        value = Value(node.to(out.dtype), labels, self.sizes)
-        if func.is_view and self.knows(args[0]):
-            base = self.value(args[0])
+        if func.namespace != "aten" or schema.is_mutable != in_place:
+            raise Unfusable("writes through an out= argument" if "out" in kwargs else f"uses {name}")
+        if in_place and known.value(args[0]).is_aliased:
+            raise Unfusable("writes through a view")
+        for value in (known.readable(arg) for arg in args if known.knows(arg)):
+            known.sizes = value.sizes if value.axes else known.sizes
+        named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        node, dims, out = self._lower(_Operation(name[: -1 if in_place else None], func, args, kwargs, named, in_place))
+        if in_place and (out := args[0]).shape != shape_of(dims, known.sizes):
+            raise Unfusable("writes a result into a tensor of another shape")
+        value = Value(node.to(out.dtype), dims, known.sizes, is_temporary=True)
+        if func.is_view and known.knows(args[0]):
+            base = known.value(args[0])
             value.is_temporary = base.is_temporary
             value.is_aliased = base.is_aliased = True
-        return self.bind(out, value)
+        return known.bind(out, value)
 
-    def _lower(self, name: str, args: Any, kwargs: Any, named: dict[str, Any], out: Tensor) -> tuple[Node, Labels]:
-        fill = name.removeprefix("new_").removesuffix("_like")
-        if name in POINTWISE or name in PREDICATES:
-            dtype = out.dtype if name in POINTWISE else torch.result_type(args[0], args[-1])
-            if dtype in NARROW and name in ("nan_to_num", *PREDICATES):
-                # Limits and thresholds must first be rounded as torch rounds them.
-                raise Unfusable(f"uses {name} on 16-bit floats")
-            dtype = torch.float32 if dtype in NARROW else dtype
-            nodes = [self._operand(each, dtype) for each in args]
-            options = {key: self._operand(each, dtype) for key, each in kwargs.items()}
-            return (POINTWISE | PREDICATES)[name](*nodes, **options), self._broadcast(args, out)
-        if name in ("where", "masked_fill"):
-            condition, *choices = args if name == "where" else (args[1], args[2], args[0])
-            chosen = self.value(condition).node.select(*(self._operand(each, out.dtype) for each in choices))
-            return chosen, self._broadcast(args, out)
-        if name in ("_to_copy", "clone", "detach", "alias", "copy"):
-            return self.value(args[name == "copy"]).node, self._broadcast(args[:2], out)
-        if name == "lift_fresh" and out.numel() == 1 and not out.is_meta:
-            return self.number(out.item(), out.dtype), ((),) * out.ndim
-        if fill in _FILLS:
-            labels = self.value(args[0]).labels if name in (f"{fill}_like", "fill", "zero") else self._fresh(out.shape)
-            return self._operand(args[-1] if _FILLS[fill] is None else _FILLS[fill], out.dtype), labels
-        if name == "arange" and len(args) == 1:
-            return self.index(self._fresh(out.shape)), self._fresh(out.shape)
-        if name == "view" and "dtype" in named:
-            return self.graph.bitcast(self.value(args[0]).node, out.dtype), self.value(args[0]).labels
-        if name in _RESHAPES:
-            labels = self._expanded(args[0], out) if name == "expand" else self._reshaped(args[0], out)
-            return self.value(args[0]).node, labels
-        if name == "dot":
-            product = self._operand(args[0], torch.float64) * self._operand(args[1], torch.float64)
-            return self._reduce("sum", product, self._broadcast(args, args[0]), {})
-        if name in REDUCTIONS:
-            value = self.value(args[0])
-            return self._reduce(name, value.node.to(named.get("dtype") or value.node.dtype), value.labels, named)
-        raise Unfusable(f"uses {_PLAIN_WORDS.get(name, name)}")
+    def _lower(self, op: _Operation) -> tuple[Node, DimAxes, Tensor]:
+        """The node and the dimensions of the result, and a stand-in for it."""
+        if op.name in (*POINTWISE, *PREDICATES, *SELECTIONS, *REDUCTIONS, "dot"):
+            sample = self._sample(op)
+            lower = self._reduction if op.name in (*REDUCTIONS, "dot") else self._pointwise
+            node, dims = lower(op, sample)
+            assert len(dims) == sample.ndim
+            return node, dims, torch.empty(shape_of(dims, self.stand_ins.sizes), dtype=sample.dtype, device="meta")
+        fill = op.name.removeprefix("new_").removesuffix("_like")
+        if fill not in FILLS and op.name not in (*COPIES, *RESHAPES, "lift_fresh", "arange"):
+            raise Unfusable(f"uses {_PLAIN_WORDS.get(op.name, op.name)}")
+        out = _run(op.function, op.args, op.kwargs)
+        node, dims = self._fill(op, fill, out) if fill in FILLS else self._movement(op, out)
+        assert shape_of(dims, self.stand_ins.sizes) == out.shape
+        return node, dims, out
+
+    def _sample(self, op: _Operation) -> Tensor:
+        """The result on a few real ones. So torch itself gives the dtype, and refuses what it would refuse eagerly."""
+
+        def sample(given: Any) -> Any:
+            if not isinstance(given, Tensor):
+                return given
+            shape = [2 if axes else 1 for axes in self.stand_ins.value(given).dims]
+            return torch.ones(shape, dtype=given.dtype, device="cpu")
+
+        args, kwargs = list(map(sample, op.args)), {key: sample(each) for key, each in op.kwargs.items()}
+        result = _run(op.function, args, kwargs)
+        if not isinstance(result, Tensor):
+            raise Unfusable(f"takes the positions that {op.name} finds")
+        # An operation in place computes in the dtype that the other form would give.
+        return _run(getattr(torch.ops.aten, op.name), args, kwargs) if op.in_place else result
+
+    def _pointwise(self, op: _Operation, sample: Tensor) -> tuple[Node, DimAxes]:
+        known, name = self.stand_ins, op.name
+        dims = dim_rules.broadcast(known.value(each).dims for each in op.named.values() if isinstance(each, Tensor))
+        if name in SELECTIONS:
+            condition, *choices = op.args if name == "where" else (op.args[1], op.args[2], op.args[0])
+            return known.node(condition).select(*(self._operand(each, sample.dtype) for each in choices)), dims
+        formula = POINTWISE.get(name) or PREDICATES[name]
+        if name == "pow" and not isinstance(op.args[1], Tensor):
+            formula = power_by_number
+        if unknown := op.kwargs.keys() - _keywords(formula):
+            raise Unfusable(f"uses {name} with {', '.join(sorted(unknown))}")
+        dtype, named = sample.dtype if name in POINTWISE else torch.result_type(op.args[0], op.args[-1]), op.named
+        if dtype in NARROW:
+            narrow.check_operation(name, named)
+            if name == "nan_to_num":
+                limits = {"posinf": torch.finfo(dtype).max, "neginf": torch.finfo(dtype).min}
+                given = {key: each for key, each in named.items() if each is not None}
+                named = {"self": None, "nan": 0.0} | limits | given
+
+        def operand(key: str, given: Any) -> Any:
+            if dtype not in NARROW or not isinstance(given, Tensor | int | float):
+                return self._operand(given, dtype)
+            is_rounded = narrow.is_rounded(name, key, given, dtype, known.device)
+            return self._operand(given, dtype if is_rounded else torch.float32).to(torch.float32)
+
+        operands = {key: operand(key, given) for key, given in named.items()}
+        options = {key: operands.pop(key) for key in op.kwargs}
+        return formula(*operands.values(), **options), dims
+
+    def _reduction(self, op: _Operation, sample: Tensor) -> tuple[Node, DimAxes]:
+        known = self.stand_ins
+        tensors = [each for each in op.args if isinstance(each, Tensor)]
+        dims = dim_rules.broadcast(known.value(each).dims for each in tensors)
+        node = known.node(tensors[0]).to(op.named.get("dtype") or tensors[0].dtype)
+        node = node.to(torch.float32) if node.dtype in NARROW else node
+        if op.name == "dot":
+            wide = torch.float64 if node.dtype.is_floating_point else node.dtype
+            node = node.to(wide) * known.node(tensors[1]).to(wide)
+        elif len(tensors) > 1:
+            raise Unfusable(f"uses {op.name} on two tensors")
+        given = op.named.get("dim")
+        # An empty list means every dimension, except to these two.
+        if given is None or (given in ([], ()) and op.name not in ("any", "all")):
+            given = range(len(dims))
+        positions = {each % max(1, len(dims)) for each in ([given] if isinstance(given, int) else given)}
+        over, result_dims = dim_rules.reduced(dims, positions, bool(op.named.get("keepdim")))
+        known.notes.spans_tensor |= known.in_rule and known.family != SHARED
+        domain = known.value(tensors[0]).axes if op.name != "dot" else dims[0]
+
+        def reduce(combination: Combination, x: Node) -> Node:
+            return known.graph.reduce(combination, x, known.family, domain, over)
+
+        reducer = Reducer(reduce, known.count(over), sample.dtype)
+        return REDUCTIONS["sum" if op.name == "dot" else op.name](reducer, node, op.named), result_dims
+
+    def _fill(self, op: _Operation, fill: str, out: Tensor) -> tuple[Node, DimAxes]:
+        is_like = op.name in (f"{fill}_like", "fill", "zero")
+        dims = self.stand_ins.value(op.args[0]).dims if is_like else self._fresh(out.shape)
+        return self._operand(op.args[-1] if FILLS[fill] is None else FILLS[fill], out.dtype), dims
+
+    def _movement(self, op: _Operation, out: Tensor) -> tuple[Node, DimAxes]:
+        known, name = self.stand_ins, op.name
+        if name == "lift_fresh":
+            if out.numel() != 1 or out.is_meta:
+                raise Unfusable("makes a tensor from a list")
+            return self._operand(out.item(), out.dtype), ((),) * out.ndim
+        if name == "arange":
+            if len(op.args) != 1:
+                raise Unfusable("uses arange with a start or a step")
+            (axes,) = self._fresh(out.shape)
+            known.notes.counts_along += axes
+            return known.index(axes), (axes,)
+        source = known.value(op.args[name == "copy"])
+        if name in COPIES:
+            return source.node, dim_rules.broadcast([known.value(op.args[0]).dims, source.dims])
+        if "dtype" in op.named:
+            return known.graph.bitcast(source.node, out.dtype), source.dims
+        if name != "expand":
+            return source.node, dim_rules.reshaped(source.dims, out.shape, known.sizes)
+        dims = ((),) * (out.ndim - len(source.dims)) + source.dims
+        is_whole = shape_of(dims, known.sizes) == out.shape
+        return source.node, dims if is_whole else dim_rules.broadcast([dims, self._fresh(out.shape)])
 
     def _operand(self, given: Any, dtype: torch.dtype) -> Any:
         if isinstance(given, Tensor):
-            return self.value(given).node.to(dtype)
-        return self.number(given, dtype) if isinstance(given, int | float) else given
+            return self.stand_ins.node(given).to(dtype)
+        if isinstance(given, complex) or dtype.is_complex:
+            raise Unfusable("uses complex numbers")
+        if isinstance(given, float) and not (math.isfinite(given) or dtype.is_floating_point or dtype == torch.bool):
+            raise Unfusable(f"makes a whole number of {given}")
+        return self.stand_ins.number(given, dtype) if isinstance(given, int | float) else given
 
-    def _reduce(self, name: str, node: Node, labels: Labels, named: dict[str, Any]) -> tuple[Node, Labels]:
-        dim = named.get("dim")
-        dims = {each % max(1, len(labels)) for each in ([dim] if isinstance(dim, int) else dim or range(len(labels)))}
-        over = tuple(axis for position, label in enumerate(labels) if position in dims for axis in label)
-        self.saw_whole_tensor |= self.in_rule and self.family != SHARED
-
-        def reduce(operation: str, x: Node) -> Node:
-            return self.graph.reduce(operation, x, self.family, axes_of(labels), over)
-
-        reduced = REDUCTIONS[name](Reducer(reduce, self.count(over)), node.to(torch.float64), named)
-        kept = [() if position in dims else label for position, label in enumerate(labels)]
-        return reduced, tuple(
-            label for position, label in enumerate(kept) if named.get("keepdim") or position not in dims
-        )
-
-    def _broadcast(self, args: Any, out: Tensor) -> Labels:
-        merged: list[Axes] = [()] * out.ndim
-        for tensor in (each for each in args if isinstance(each, Tensor)):
-            for position, label in enumerate(self.value(tensor).labels, out.ndim - tensor.ndim):
-                if label and merged[position] not in ((), label):
-                    raise Unfusable("lines up different axes of a tensor")
-                merged[position] = label or merged[position]
-        return self._checked(tuple(merged), out)
-
-    def _fresh(self, shape: Sequence[int]) -> Labels:
-        """Labels for a tensor that is made from a shape alone."""
-        if self.family != SHARED and tuple(shape) == self.sizes:
-            return full_labels(len(shape))
+    def _fresh(self, shape: Sequence[int]) -> DimAxes:
+        """The dimensions of a tensor that is made from a shape alone."""
+        family, sizes = self.stand_ins.family, self.stand_ins.sizes
+        if family != SHARED and tuple(shape) == sizes:
+            return full_dims(len(shape))
         if all(size == 1 for size in shape):
             return ((),) * len(shape)
-        if self.family == SHARED and len(shape) == 1 and shape[0] in self.sizes:
-            return ((self.sizes.index(shape[0]),),)
+        if family == SHARED and len(shape) == 1 and shape[0] in sizes:
+            return ((sizes.index(shape[0]),),)
         raise Unfusable("makes a tensor of a new shape")
 
-    def _expanded(self, tensor: Tensor, out: Tensor) -> Labels:
-        labels = ((),) * (out.ndim - tensor.ndim) + self.value(tensor).labels
-        if shape_of(labels, self.sizes) == out.shape:
-            return labels
-        fresh = self._fresh(out.shape)
-        if any(label not in ((), new) for label, new in zip(labels, fresh, strict=True)):
-            raise Unfusable("lines up different axes of a tensor")
-        return fresh
 
-    def _reshaped(self, tensor: Tensor, out: Tensor) -> Labels:
-        remaining = list(self.value(tensor).axes)
-        labels: list[Axes] = []
-        for size in out.shape:
-            label: Axes = ()
-            while remaining and (
-                shape_of((label,), self.sizes)[0] < size or (not label and self.sizes[remaining[0]] == 1)
-            ):
-                label += (remaining.pop(0),)
-            labels.append(label)
-        if remaining and labels:
-            labels[-1] += tuple(remaining)
-        elif remaining:
-            raise Unfusable("drops an axis of size 1")
-        return self._checked(tuple(labels), out)
-
-    def _checked(self, labels: Labels, out: Tensor) -> Labels:
-        axes = axes_of(labels)
-        if list(axes) != sorted(set(axes)) or shape_of(labels, self.sizes) != out.shape:
-            raise Unfusable("splits, repeats or reorders the axes of a tensor")
-        return labels
+def _run(function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise _TorchRefused(error) from None
 
 
-class _PythonLevel(TorchFunctionMode):
-    """Sees what never reaches the dispatcher: reads of sizes and values, and the core's own primitives."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self.recorder, kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if func is element_count:
-            return recorder.stand_in(recorder.count(recorder.value(args[0]).axes), ())
-        if func is element_index:
-            labels = recorder.value(args[0]).labels
-            return recorder.stand_in(recorder.index(labels), labels)
-        if name in ("tensor", "as_tensor", "new_tensor") and isinstance(args[-1], int | float):
-            # On the meta device these would drop the number before the dispatcher saw it.
-            dtype = kwargs.get("dtype") or (args[0].dtype if name == "new_tensor" else None)
-            return torch.full((), args[-1], dtype=dtype, device="meta")
-        if recorder.in_rule:
-            if name in _HOST_READERS:
-                raise Unfusable("reads a tensor's value on the host")
-            if name in _LAYOUT_READERS:
-                raise Unfusable(f"asks for a tensor's {name}")
-            if name == "__set__":
-                raise Unfusable("assigns to an attribute of a tensor")
-            # A rule must see the real device, in case it branches on it, yet make its tensors on the meta one.
-            if name == "device" and func.__name__ == "__get__":
-                return recorder.device
-            # Once traced, it could not be told from the real device.
-            if any(isinstance(each, str | torch.device) and str(each) == "meta" for each in (*args, *kwargs.values())):
-                raise Unfusable("asks for the meta device")
-            args = ["meta" if isinstance(each, torch.device) and each == recorder.device else each for each in args]
-            if isinstance(kwargs.get("device"), torch.device) and kwargs["device"] == recorder.device:
-                kwargs = kwargs | {"device": "meta"}
-            recorder.read_sizes |= name in _SIZE_READERS
-        return func(*args, **kwargs)
+@cache
+def _keywords(formula: Callable[..., Node]) -> set[str]:
+    return set(inspect.signature(formula).parameters)

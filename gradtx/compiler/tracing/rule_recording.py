@@ -1,91 +1,138 @@
 """Records one rule for a whole family, even if the rule looks at the sizes of its tensors."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import optree
 import torch
 
-from gradtx.compiler.ir.graph import SHARED, Node, Unfusable
-from gradtx.compiler.tracing.recorder import Recorder
-from gradtx.compiler.tracing.torch_calls import Boxed, arguments_of, fields_of, with_arguments
-from gradtx.core.invocation import Invocation, Result
+from gradtx.compiler.ir.graph import Unfusable
+from gradtx.compiler.ir.nodes import SHARED, Node, PerMember
+from gradtx.compiler.tracing.recorder import TracerFault
+from gradtx.compiler.tracing.stand_ins import Notes, StandIns
+from gradtx.compiler.tracing.torch_calls import arguments_of, fields_of, with_arguments
+from gradtx.core.axes import Shape
+from gradtx.core.invocation import EntryMismatch, Invocation, MutationError, Result
+from gradtx.tensors.parameters import TrackedParam
 
-Shape = tuple[int, ...]
+MakeNumber = Callable[[float, torch.dtype], Node]
 
 
-def record_rule(recorder: Recorder, invocation: Invocation, shapes: list[Shape]) -> Result:
-    """Record a rule on the current family's stand-ins. `shapes` are those of the family's members."""
-    sizes, is_shared = recorder.sizes, recorder.family == SHARED
-    for argument in optree.tree_leaves(arguments_of(invocation)):
-        if isinstance(argument, Boxed):
-            raise Unfusable("uses state of an odd shape, or a value from a stage that is not fused")
-        if recorder.knows(argument):
-            recorder.value(argument).is_temporary = False
+class _RuleFailed(Unfusable):
+    """On stand-ins. If the fault is real, it shows when the rule runs through torch."""
+
+
+class Recorded(NamedTuple):
+    result: Result
+    needs_whole_tensors: bool
+    saw_real_sizes: bool
+
+
+def record_rule(known: StandIns, invocation: Invocation, members: list[TrackedParam]) -> Recorded:
+    """Record a rule on the current family's stand-ins, or raise `Unfusable`."""
+    sizes, first = known.sizes, None
+    for argument in filter(known.knows, optree.tree_leaves(arguments_of(invocation))):
+        known.value(argument).is_temporary = False
     try:
-        result = _record(recorder, invocation, recorder.graph.constant)
-        if is_shared and any(recorder.value(offer).axes for offer in result.offers.values()):
-            raise Unfusable("offers a vector to all tensors")
-        if is_shared or not recorder.read_sizes:
-            return result
-    except Exception:
-        # A rule that reads sizes may fail on the stand-in's and yet work on the real ones.
-        if is_shared or not recorder.read_sizes:
+        first = _record(known, invocation, known.graph.constant)
+    except Unfusable as error:
+        # A rule may fail on the stand-in's sizes, and yet work on the real ones.
+        if known.family == SHARED or not (_may_read_sizes(known.notes) or isinstance(error, _RuleFailed)):
             raise
-    return Result(**_resized(recorder, fields_of(_record_each_shape(recorder, invocation, shapes)), sizes))
+    notes = known.notes
+    if first is not None and known.family == SHARED:
+        if any(known.value(offer).axes for offer in first.offers.values()):
+            raise Unfusable("offers a vector to all tensors")
+        return Recorded(first, False, False)
+    if first is not None and not _may_read_sizes(notes):
+        return Recorded(first, notes.spans_tensor, False)
+    result = _record_each_shape(known, invocation, [member.param.shape for member in members])
+    counted = known.notes.counts_along
+    if counted and any(member.shards and member.shards.mesh_dims(counted) for member in members):
+        raise Unfusable("counts positions along an axis that is sharded")
+    is_changed = first is None or _outline(known, first) != _outline(known, result)
+    needs_whole_tensors = notes.spans_tensor or notes.reads_sizes or bool(counted) or is_changed
+    return Recorded(Result(**_resized(known, fields_of(result), sizes)), needs_whole_tensors, True)
 
 
-def _record_each_shape(recorder: Recorder, invocation: Invocation, shapes: list[Shape]) -> Result:
-    """If the shapes differ only in the rule's numbers, make a column of each number that differs."""
-    graph, family = recorder.graph, recorder.family
+def _may_read_sizes(notes: Notes) -> bool:
+    return notes.reads_sizes or notes.may_read_sizes
 
-    def record(shape: Shape, number: Callable[[float, torch.dtype], Node]) -> Result:
-        return _record(
-            recorder, with_arguments(invocation, _resized(recorder, arguments_of(invocation), shape)), number
-        )
+
+def _record_each_shape(known: StandIns, invocation: Invocation, shapes: list[Shape]) -> Result:
+    """If the shapes differ only in the rule's numbers, give each member its own of the numbers that differ."""
+    graph, family = known.graph, known.family
+
+    def record(shape: Shape, number: MakeNumber) -> Result:
+        return _record(known, with_arguments(invocation, _resized(known, arguments_of(invocation), shape)), number)
+
+    def note(seen: list[float], number: float, dtype: torch.dtype) -> Node:
+        """A placeholder that is the same for every shape."""
+        seen.append(number)
+        return graph.add(PerMember(dtype, family, values=(len(seen),)))
 
     numbers: dict[Shape, list[float]] = {shape: [] for shape in shapes}
-    structures = set()
-    for shape, seen in numbers.items():
-
-        def note(number: float, dtype: torch.dtype, seen: list[float] = seen) -> Node:
-            seen.append(number)
-            return graph.node("column", (), dtype, family, attr=("unknown", len(seen)))
-
-        values = map(recorder.value, optree.tree_leaves(fields_of(record(shape, note))))
-        structures.add((len(seen), *((value.node, value.labels) for value in values)))
-        if len(structures) > 1:
+    outlines = set()
+    for shape, seen in numbers.items() if len(numbers) > 1 else ():
+        outlines.add((_outline(known, record(shape, partial(note, seen))), len(seen)))
+        if len(outlines) > 1:
             raise Unfusable("takes different steps for tensors of different sizes")
-    columns = zip(*(numbers[shape] for shape in shapes), strict=True)
+    by_number = zip(*(numbers[shape] for shape in shapes), strict=True)
 
     def lift(number: float, dtype: torch.dtype) -> Node:
-        column = next(columns)
-        if len(set(map(repr, column))) == 1:
+        values = next(by_number, (number,))
+        if len(set(map(repr, values))) == 1:
             return graph.constant(number, dtype)
-        return graph.node("column", (), dtype, family, attr=column)
+        return graph.add(PerMember(dtype, family, values=values))
 
     return record(shapes[0], lift)
 
 
-def _record(recorder: Recorder, invocation: Invocation, number: Callable[[float, torch.dtype], Node]) -> Result:
-    def function(*args: Any, **keywords: Any) -> Any:
-        recorder.in_rule, recorder.number = True, number
+def _record(known: StandIns, invocation: Invocation, number: MakeNumber) -> Result:
+    known.notes = Notes()
+
+    @contextmanager
+    def users_code() -> Iterator[None]:
+        known.in_rule, known.number = True, number
         try:
-            return invocation.rule.function(*args, **keywords)
+            yield
         finally:
-            recorder.in_rule, recorder.number = False, recorder.graph.constant
+            known.in_rule, known.number = False, known.graph.constant
 
-    return dataclasses.replace(invocation, rule=dataclasses.replace(invocation.rule, function=function)).run()
+    try:
+        result = invocation.run(users_code)
+        # The real tensors might not have sent the rule down the path that it took after an error.
+        if known.notes.failure:
+            raise known.notes.failure
+    except (Unfusable, MutationError, TracerFault):
+        raise
+    except EntryMismatch as error:
+        known.readable(invocation.state[error.entry])  # An opaque entry's stand-in fits nothing.
+        raise _RuleFailed(f"cannot be traced ({error})") from error
+    except Exception as error:  # The user's function, or the engine's check of its result.
+        raise _RuleFailed(f"cannot be traced ({type(error).__name__}: {error})") from error
+    replaced = [entry for name, entry in result.state.items() if entry is not invocation.state[name]]
+    for tensor in optree.tree_leaves(fields_of(result) | {"state": replaced, "offers": None}):
+        known.readable(tensor)
+    for offer in result.offers.values():
+        known.value(offer)
+    return result
 
 
-def _resized(recorder: Recorder, tree: Any, sizes: Shape) -> Any:
+def _outline(known: StandIns, result: Result) -> tuple[object, ...]:
+    leaves, structure = optree.tree_flatten(fields_of(result))
+    return structure, *((value.node, value.dims) for value in map(known.value, leaves))
+
+
+def _resized(known: StandIns, tree: Any, sizes: Shape) -> Any:
     """The same values, on stand-ins of other sizes."""
-    recorder.sizes = sizes
+    known.sizes = sizes
 
     def resize(leaf: Any) -> Any:
-        return (
-            recorder.stand_in(recorder.value(leaf).node, recorder.value(leaf).labels) if recorder.knows(leaf) else leaf
-        )
+        if not known.knows(leaf) or known.node(leaf).is_opaque:
+            return leaf
+        return known.make(known.node(leaf), known.value(leaf).dims)
 
     return optree.tree_map(resize, tree)

@@ -1,66 +1,46 @@
-"""Stands in, during a trace, for work that will run through torch between the kernels."""
+"""Stands in, during a trace, for a rule that will run through torch between the kernels."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import Node
-from gradtx.compiler.tracing.recorder import Recorder
+from gradtx.compiler.ir.nodes import Call, CallResult, Node
+from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.core import totals
+from gradtx.core.axes import DimAxes, axes_of
 from gradtx.core.invocation import Invocation, Result
-from gradtx.tensors.axes import Labels, axes_of
 
-
-@dataclass(eq=False)
-class TorchCall:
-    """Runs once for each member of its family."""
-
-    function: Callable[[list[Tensor], torch.device], list[Tensor]]
-    inputs: list[Labels | None]  # None for a boxed tensor.
-    outputs: list[Labels | None]
-    stage: str | None  # None for an exchange between ranks, which is no fallback and cannot fail on bad input.
-    reason: str = ""
-
-
-@dataclass(eq=False)
-class Boxed:
-    """Stands for a tensor whose shape the trace cannot express."""
-
-    node: Node
-
-
-def node_of(recorder: Recorder, value: Tensor | Boxed) -> Node:
-    return value.node if isinstance(value, Boxed) else recorder.value(value).node
+_ARGUMENTS = ("keywords", "state", "tensors", "mask", "watched")
 
 
 def arguments_of(invocation: Invocation) -> Any:
-    return invocation.keywords, invocation.state, invocation.tensors
-
-
-def with_arguments(invocation: Invocation, arguments: Any, **changes: Any) -> Invocation:
-    keywords, state, tensors = arguments
-    return dataclasses.replace(invocation, keywords=keywords, state=state, tensors=tensors, **changes)
+    return {name: getattr(invocation, name) for name in _ARGUMENTS}
 
 
 def fields_of(result: Result) -> Any:
     return vars(result)
 
 
-def call_result(recorder: Recorder, call: Node, position: int, dtype: torch.dtype, labels: Labels) -> Tensor:
-    node = recorder.graph.node("result", (call,), dtype, call.family, axes_of(labels), position)
-    return recorder.stand_in(node, labels)
+def with_arguments(invocation: Invocation, arguments: Any, **changes: Any) -> Invocation:
+    return dataclasses.replace(invocation, **arguments, **changes)
 
 
-def call_rule(recorder: Recorder, invocation: Invocation, reason: str) -> Result:
+def call_result(
+    known: StandIns, call: Call, position: int, dtype: torch.dtype, why_opaque: str | None = None
+) -> Tensor:
+    dims = call.outputs[position] or ()
+    node = CallResult(dtype, call.family, axes_of(dims), (call,), position=position, why_opaque=why_opaque)
+    return known.make(known.graph.add(node), dims)
+
+
+def call_rule(known: StandIns, invocation: Invocation, reason: str) -> Result:
     """The result of a rule that cannot be fused, without running it."""
     leaves, structure = optree.tree_flatten(arguments_of(invocation))
-    traced = {position: leaf for position, leaf in enumerate(leaves) if isinstance(leaf, Boxed) or recorder.knows(leaf)}
-    expected = _declared_result(recorder, invocation)
+    traced = {position: leaf for position, leaf in enumerate(leaves) if known.knows(leaf)}
+    expected = _declared_result(known, invocation)
 
     def function(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
         filled = dict(enumerate(leaves)) | dict(zip(traced, tensors, strict=True))
@@ -73,34 +53,43 @@ def call_rule(recorder: Recorder, invocation: Invocation, reason: str) -> Result
         result.inputs = {name: result.inputs.get(name, real.keywords["inputs"][name]) for name in expected.inputs}
         return optree.tree_leaves(fields_of(result))
 
+    def dims_of(tensor: Tensor) -> DimAxes | None:
+        return None if known.node(tensor).is_opaque else known.value(tensor).dims
+
     outputs, output_structure = optree.tree_flatten(fields_of(expected))
-    given, returned = (
-        [None if isinstance(each, Boxed) else recorder.value(each).labels for each in values]
-        for values in (traced.values(), outputs)
+    call = Call(
+        torch.float64,
+        known.family,
+        args=tuple(_in_memory(known, each) for each in traced.values()),
+        function=function,
+        inputs=tuple(map(dims_of, traced.values())),
+        outputs=tuple(map(dims_of, outputs)),
+        stage=invocation.stage,
+        reason=reason,
     )
-    call = TorchCall(function, given, returned, invocation.stage, reason)
-    args = tuple(_in_memory(recorder, each) for each in traced.values())
-    node = recorder.graph.node("call", args, torch.float64, recorder.family, attr=call)
-    results: list[Any] = [
-        Boxed(recorder.graph.node("result", (node,), torch.float64, node.family, attr=position, boxed=True))
-        if labels is None
-        else call_result(recorder, node, position, each.dtype, labels)
-        for position, (each, labels) in enumerate(zip(outputs, returned, strict=True))
+    call = known.graph.add(call)
+    results = [
+        call_result(known, call, position, like.dtype, like.why_opaque)
+        for position, like in enumerate(map(known.node, outputs))
     ]
     fields: Any = output_structure.unflatten(results)
     return Result(**fields)
 
 
-def _declared_result(recorder: Recorder, invocation: Invocation) -> Result:
+def _declared_result(known: StandIns, invocation: Invocation) -> Result:
     """Tensors of the kinds that the rule's declarations promise. An offer may have any shape."""
-    rule, scalar = invocation.rule, recorder.stand_in(recorder.graph.constant(0, torch.float64), ())
+    rule, scalar = invocation.rule, known.make(known.graph.constant(0, torch.float64))
     grad = invocation.tensors[0] if invocation.tensors else None
     gated = grad if grad is not None and rule.gate == "elements" else scalar
-    offer: Any = Boxed(node_of(recorder, scalar))
+
+    def offer(name: str) -> Tensor:
+        why = f"the offer {name!r} of {invocation.stage}, which is not fused"
+        return known.make(Node(torch.float64, known.family, why_opaque=why))
+
     return Result(
         update=grad,
         state=dict(invocation.state),
-        offers=dict.fromkeys(rule.offers, offer),
+        offers={name: offer(name) for name in rule.offers},
         metrics={name: scalar for name in rule.metrics if name not in rule.totals},
         parts={name: dict.fromkeys(totals.PARTS[kind], scalar) for name, kind in rule.totals.items()},
         open=gated != 0 if rule.gate else None,
@@ -108,9 +97,7 @@ def _declared_result(recorder: Recorder, invocation: Invocation) -> Result:
     )
 
 
-def _in_memory(recorder: Recorder, argument: Tensor | Boxed) -> Node:
+def _in_memory(known: StandIns, argument: Tensor) -> Node:
     """A node that has an element in memory for each element of the argument."""
-    node = node_of(recorder, argument)
-    if isinstance(argument, Boxed) or node.axes == recorder.value(argument).axes:
-        return node
-    return recorder.graph.spread(node, recorder.family, recorder.value(argument).axes)
+    value = known.value(argument)
+    return value.node if value.node.axes == value.axes else known.graph.spread(value.node, known.family, value.axes)

@@ -1,213 +1,244 @@
 """Runs a chain on one stand-in for each family, and gives the graph of the step."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import SHARED, Graph, Node, Unfusable
-from gradtx.compiler.tracing.families import Family, parameter_families, shared_family
-from gradtx.compiler.tracing.recorder import Recorder
+from gradtx.compiler.ir import nodes as kinds
+from gradtx.compiler.ir.graph import Graph, Unfusable
+from gradtx.compiler.ir.nodes import DTYPES, SHARED, Node
+from gradtx.compiler.ir.step import Family, FamilyEntry, StepGraph
+from gradtx.compiler.ir.verifying import verify
+from gradtx.compiler.tracing.families import Findings, merge_equal, nodes_by_family, parameter_families, shared_family
+from gradtx.compiler.tracing.python_calls import PythonCalls
+from gradtx.compiler.tracing.recorder import Recorder, TracerFault
 from gradtx.compiler.tracing.rule_recording import record_rule
-from gradtx.compiler.tracing.torch_calls import Boxed, TorchCall, call_result, call_rule, node_of
+from gradtx.compiler.tracing.stand_ins import StandIns
+from gradtx.compiler.tracing.torch_calls import call_result, call_rule
 from gradtx.compiler.tracing.unrolling import split_by_short_axes, unroll
-from gradtx.core.engine import Exchange, Host, Leaf, State, Step
+from gradtx.core.axes import axes_of, full_dims
+from gradtx.core.engine import Exchange, ParamInFlight, State, Step, StepHooks
+from gradtx.core.entries import EntrySpec
+from gradtx.core.hyperparameters import PlacedHyperparameter
 from gradtx.core.invocation import Invocation, MutationError, Result
-from gradtx.core.layout import Layout
+from gradtx.core.limits import MOST_NODES
+from gradtx.core.numbers import HyperparameterValues, Row
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import add_update
-from gradtx.tensors.axes import Labels, axes_of, full_labels
-from gradtx.tensors.parameters import Member, ParameterSet
-
-PARAM, GRAD = ("param",), ("grad",)
-
-
-@dataclass
-class Trace:
-    members: list[Member]
-    families: list[Family]
-    writes: list[Node] = field(default_factory=list)  # "store" nodes of (target, value).
-    exchanges: list[Node] = field(default_factory=list)
-    whole_tensor_stages: list[str] = field(default_factory=list)  # They would be wrong on a slice of a tensor.
+from gradtx.tensors.parameters import ParameterSet, TrackedParam
 
 
 def trace(
-    layout: Layout, parameters: ParameterSet, members: list[Member], inputs: Sequence[str], exchange: Exchange | None
-) -> Trace:
-    """Trace once for each rank of tensor, and again if some ranks need the same kernels, or some shapes their own."""
-    families = [shared_family(parameters.shared), *parameter_families(layout, members)]
-    tracer = _Tracer(layout, parameters, families, members, exchange)
-    traced = tracer.run(inputs)
-    merged: dict[Hashable, Family] = {}
-    for index, family in enumerate(families[1:], 1):
-        signature = _flat_signature(tracer.graph, index, len(family.sizes))
-        family.is_flat = signature is not None
-        first = merged.setdefault((family.route, signature) if family.is_flat else index, family)
-        if first is not family:
-            first.members = sorted(first.members + family.members)
-    final = [families[SHARED]]
-    for family in merged.values():
-        index = families.index(family)
-        final += [family] if family.is_flat else split_by_short_axes(tracer.graph, index, family, members)
-    is_unrolled = any(family.unrolled for family in final)
-    if is_unrolled or len(final) != len(families):
-        traced = _Tracer(layout, parameters, final, members, exchange).run(inputs)
-    if is_unrolled:
-        copies = unroll([*traced.writes, *traced.exchanges], final)
-        writes, exchanges = copies[: len(traced.writes)], copies[len(traced.writes) :]
-        traced.writes, traced.exchanges = ([node for each in some for node in each] for some in (writes, exchanges))
-    return traced
+    resolved: ResolvedChain,
+    parameters: ParameterSet,
+    members: list[TrackedParam],
+    inputs: Sequence[str],
+    exchange: Exchange | None,
+) -> StepGraph:
+    """Trace once for each branch and rank, and again if some need the same kernels, or some shapes their own."""
+    tracer = partial(_Tracer, resolved, parameters, members, inputs, exchange)
+    step, findings = tracer().run([shared_family(parameters.shared), *parameter_families(members)])
+    nodes, final = nodes_by_family(step), []
+    for index in merge_equal(resolved, step, findings):
+        family = step.families[index]
+        final += [family] if index == SHARED or family.is_flat else split_by_short_axes(nodes[index], family, members)
+    if final != step.families:
+        step, _ = tracer().run(final)
+    if any(family.unrolled for family in final):
+        unroll(step)
+    if max(map(len, nodes)) > MOST_NODES:
+        raise Unfusable(f"takes a chain of over {MOST_NODES:,} operations, which is the limit for compiling")
+    verify(step)
+    return step
 
 
-def _flat_signature(graph: Graph, family: int, rank: int) -> Hashable | None:
-    """A family's nodes without their rank, or None if some value has only part of the axes."""
-    nodes = {node: position for position, node in enumerate(each for each in graph.nodes if each.family == family)}
-    full = tuple(range(rank))
-    signature = []
-    for node in nodes:
-        spans, attr = [node.axes], node.attr
-        if node.op == "reduce":
-            spans, attr = [node.axes, attr[1]], attr[0]
-        elif node.op == "count":
-            spans, attr = [attr], None
-        elif node.op == "call":
-            labels = [each for each in attr.inputs + attr.outputs if each]
-            spans, attr = [full if each == full_labels(rank) else (-1,) for each in labels], attr.stage
-        if not rank or node.op == "column" or any(span not in ((), full) for span in spans):
-            return None
-        signature.append((node.op, tuple(nodes.get(arg, arg) for arg in node.args), node.dtype, bool(node.axes), attr))
-    return tuple(signature)
+def whole_tensor_stages(
+    resolved: ResolvedChain, parameters: ParameterSet, members: list[TrackedParam], inputs: Sequence[str]
+) -> list[str]:
+    """The stages that would be wrong if these members were slices of larger tensors."""
+    families = [shared_family(parameters.shared), *parameter_families(members)]
+    _, findings = _Tracer(resolved, parameters, members, inputs, None).run(families)
+    return list(dict.fromkeys(findings.whole_tensor_stages))
 
 
-class _Tracer(Host):
+class _Tracer(StepHooks):
     def __init__(
         self,
-        layout: Layout,
+        resolved: ResolvedChain,
         parameters: ParameterSet,
-        families: list[Family],
-        members: list[Member],
+        members: list[TrackedParam],
+        inputs: Sequence[str],
         exchange: Exchange | None,
-    ):
-        self.layout, self.families, self.members, self._exchange = layout, families, members, exchange
-        self.graph = Graph()
-        self.recorder = Recorder(self.graph, parameters.device)
+    ) -> None:
+        self.resolved, self.inputs, self._exchange = resolved, inputs, exchange
+        self.graph, self.findings = Graph(), Findings()
+        self.known = StandIns(self.graph, parameters.device)
+        self.step = StepGraph(members, [], resolved.group_row.width, resolved.shared_row.width + len(inputs))
         self._metric_dtype = parameters.metric_dtype
-        self.traced = Trace(members, families)
-        self._family_of: dict[Leaf | None, int] = {None: SHARED}
+        self._family_of: dict[ParamInFlight | None, int] = {None: SHARED}
 
-    def run(self, inputs: Sequence[str]) -> Trace:
-        with torch.no_grad(), torch.inference_mode(False), self.recorder.recording():
-            leaves = [self._leaf(index) for index in range(1, len(self.families))]
+    def run(self, families: list[Family]) -> tuple[StepGraph, Findings]:
+        resolved, known, self.step.families = self.resolved, self.known, families
+        with torch.no_grad(), torch.inference_mode(False), PythonCalls(known), Recorder(known):
+            params = [self._param(index) for index in range(1, len(families))]
             self._enter(SHARED)
-            step = Step(self, torch.device("meta"), self._state(), self.layout.by_setting(self._number))
-            first_input = self.layout.width
-            step.run(self.layout, leaves, {name: self._number(slot) for slot, name in enumerate(inputs, first_input)})
+            hyperparameters = self._hyperparameters(resolved.shared_row, resolved.shared_hyperparameters)
+            inputs = {name: self._number(at, name) for at, name in enumerate(self.inputs, resolved.shared_row.width)}
+            step = Step(self, torch.device("meta"), self._state(), hyperparameters)
+            step.run(resolved, params, inputs)
             self._enter(SHARED)
             self._write(step.shared, step.metrics)
-            for leaf in leaves:
-                self._enter(self._family_of[leaf])
-                assert leaf.update is not None
-                assert leaf.present is not None
-                moved = torch.where(leaf.present, add_update(leaf.param, leaf.update), leaf.param)
-                self._store(self._node(leaf.param), self._node(moved))
-                self._write(leaf.state, leaf.metrics)
-        return self.traced
+            for own in params:
+                self._enter(self._family_of[own])
+                assert own.update is not None
+                assert own.present is not None
+                moved = torch.where(own.present, add_update(own.param, own.update), own.param)
+                self._store(known.node(own.param), known.node(moved))
+                self._write(own.state, own.metrics)
+        return self.step, self.findings
 
-    def invoke(self, invocation: Invocation, leaf: Leaf | None) -> Result:
-        recorder = self.recorder
-        self._enter(self._family_of[leaf])
-        recorder.read_sizes = recorder.saw_whole_tensor = False
-        shapes = (
-            [self.members[position].param.shape for position in self.families[recorder.family].members] if leaf else []
-        )
+    def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
+        family = self._family_of[own]
+        self._enter(family)
         try:
-            result = record_rule(recorder, invocation, shapes)
+            recorded = record_rule(self.known, invocation, self.step.members_of(family) if own else [])
         except MutationError:
             raise MutationError.by(invocation.stage) from None
-        except Exception as error:  # Whatever fails on stand-ins runs on the real tensors, where a real fault shows.
-            self._enter(self._family_of[leaf])
-            reason = (
-                str(error) if isinstance(error, Unfusable) else f"cannot be traced ({type(error).__name__}: {error})"
-            )
-            result = call_rule(recorder, invocation, reason)
-            recorder.saw_whole_tensor = True
-        if leaf and (recorder.saw_whole_tensor or recorder.read_sizes):
-            self.traced.whole_tensor_stages.append(invocation.stage)
-        return result
+        except Unfusable as refusal:
+            return self._through_torch(invocation, family, str(refusal))
+        except TracerFault as fault:
+            if os.environ.get("GRADTX_STRICT") == "1":
+                raise
+            message = f"{invocation.stage} runs through torch, because {fault}. That is a bug in gradtx."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return self._through_torch(invocation, family, f"met a bug in gradtx ({fault})")
+        if recorded.needs_whole_tensors:
+            self.findings.whole_tensor_stages.append(invocation.stage)
+        if recorded.saw_real_sizes:
+            self.findings.sized.add(family)
+        return recorded.result
 
-    def hold(self, is_open: Tensor, new: Any, old: Any) -> Any:
-        if isinstance(old, Boxed):
-            return Boxed(self.graph.where(self._node(is_open), new.node, old.node))
+    def hold(self, is_open: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        if self.known.node(old).is_opaque:
+            return self.known.make(self.graph.where(*map(self.known.node, (is_open, new, old))))
         return super().hold(is_open, new, old)
 
-    def combine(self, operation: str, values: list[tuple[Leaf, Tensor]]) -> Tensor:
-        nodes = [
-            self.graph.node(
-                "total", (self._node(value),), torch.float64, SHARED, attr=(operation, self._family_of[leaf])
-            )
-            for leaf, value in values
-        ]
-        combined, *others = (self.recorder.stand_in(node, ()) for node in nodes)
+    def combine(self, operation: str, values: list[tuple[ParamInFlight, Tensor]]) -> Tensor:
+        totals = []
+        for own, value in values:
+            family, node = self._family_of[own], self.known.node(value)
+            combination: kinds.Combination = "sum" if operation == "sum" else "max"
+            total = kinds.Total(torch.float64, SHARED, (), (node,), combination=combination, of_family=family)
+            totals.append(self.known.make(self.graph.add(total)))
+            self.findings.totalled[family].append(node)
+        combined, *others = totals
         for other in others:
             combined = combined + other if operation == "sum" else torch.maximum(combined, other)
         return combined
 
     def exchange(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
-        exchange = self._exchange
+        exchange, count = self._exchange, len(values)
         if exchange is None:
             return values
         # Ranks have different graphs. Making each exchange wait for the last gives them all one order.
-        previous = [call_result(self.recorder, call, 0, torch.float64, ()) for call in self.traced.exchanges[-1:]]
-        args = (*map(self._node, values), *map(self._node, previous))
-        count = len(values)
-        call = TorchCall(lambda given, _: exchange(operations, given[:count]), [()] * len(args), [()] * count, None)
-        self.traced.exchanges.append(self.graph.node("call", args, torch.float64, SHARED, attr=call))
-        return [
-            call_result(self.recorder, self.traced.exchanges[-1], position, torch.float64, ())
-            for position in range(count)
-        ]
+        previous = [call_result(self.known, call, 0, torch.float64) for call in self.step.exchanges[-1:]]
+        args = tuple(map(self.known.node, (*values, *previous)))
+        call = kinds.Call(
+            torch.float64,
+            SHARED,
+            args=args,
+            function=lambda given, _: exchange(operations, given[:count]),
+            inputs=((),) * len(args),
+            outputs=((),) * count,
+        )
+        self.step.exchanges.append(self.graph.add(call))
+        return [call_result(self.known, call, position, torch.float64) for position in range(count)]
+
+    def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
+        self._enter(family)
+        if family != SHARED:
+            self.findings.whole_tensor_stages.append(invocation.stage)
+            # With the members of other ranks, the rule might be traced on sizes that do not fit the stand-in.
+            self.findings.sized.add(family)
+        return call_rule(self.known, invocation, reason)
 
     def _enter(self, family: int) -> None:
-        self.recorder.family, self.recorder.sizes = family, self.families[family].sizes
+        self.known.family, self.known.sizes = family, self.step.families[family].sizes
 
-    def _node(self, value: Tensor | Boxed) -> Node:
-        return node_of(self.recorder, value)
-
-    def _leaf(self, index: int) -> Leaf:
+    def _param(self, index: int) -> ParamInFlight:
         self._enter(index)
-        family = self.families[index]
-        labels = full_labels(len(family.sizes))
-        param, grad = self._external(PARAM, family.dtype, labels), self._external(GRAD, family.grad_dtype, labels)
-        present = self.recorder.stand_in(self.graph.node("present", (), torch.bool, index), ())
-        leaf = Leaf(str(index), family.route, param, grad, self._state(), self.layout.by_setting(self._number), present)
-        self._family_of[leaf] = index
-        return leaf
-
-    def _external(self, key: tuple[str, ...], dtype: torch.dtype, labels: Labels | None) -> Any:
-        family = self.recorder.family
-        node = self.graph.node("external", (), dtype, family, axes_of(labels or ()), key, boxed=labels is None)
-        return Boxed(node) if labels is None else self.recorder.stand_in(node, labels)
+        family, add, make = self.step.families[index], self.graph.add, self.known.make
+        dims = full_dims(len(family.sizes))
+        specs: dict[str, dict[str, EntrySpec]] = {}
+        for stage, name, spec in family.entries:
+            specs.setdefault(stage, {})[name] = spec
+        own = ParamInFlight(
+            name=str(index),
+            route=family.route,
+            param=make(add(kinds.Parameter(family.dtype, index, axes_of(dims))), dims),
+            update=make(add(kinds.Gradient(family.grad_dtype, index, axes_of(dims))), dims),
+            present=make(add(kinds.HasGradient(torch.bool, index))),
+            state=self._state(),
+            specs=specs,
+            hyperparameters=self._hyperparameters(
+                self.resolved.group_row, self.resolved.hyperparameters_on(family.route)
+            ),
+        )
+        self._family_of[own] = index
+        return own
 
     def _state(self) -> State:
         state: State = {}
-        for stage, name, dtype, labels in self.families[self.recorder.family].entries:
-            state.setdefault(stage, {})[name] = self._external((stage, name), dtype, labels)
+        for position, entry in enumerate(self.step.families[self.known.family].entries):
+            why_opaque = _why_opaque(entry, self.known.family)
+            dims = () if why_opaque else entry.spec.dims or ()
+            node = kinds.StateEntry(
+                entry.spec.dtype,
+                self.known.family,
+                axes_of(dims),
+                position=position,
+                name=entry.name,
+                why_opaque=why_opaque,
+            )
+            state.setdefault(entry.stage, {})[entry.name] = self.known.make(self.graph.add(node), dims)
         return state
 
-    def _number(self, slot: int) -> Tensor:
-        return self.recorder.stand_in(self.graph.node("number", (), torch.float64, self.recorder.family, attr=slot), ())
+    def _hyperparameters(self, row: Row, hyperparameters: Iterable[PlacedHyperparameter]) -> HyperparameterValues:
+        values: HyperparameterValues = {}
+        for each in hyperparameters:
+            names = [f"{each.spec.name}[{index}]" for index in range(each.spec.length or 0)] or [each.spec.name]
+            pairs = zip(row.positions[each.full_name], [*names, f"{each.spec.name} is given"], strict=False)
+            values[each.full_name] = tuple(self._number(*pair) for pair in pairs)
+        return values
+
+    def _number(self, position: int, name: str) -> Tensor:
+        return self.known.make(
+            self.graph.add(kinds.Number(torch.float64, self.known.family, position=position, name=name))
+        )
 
     def _write(self, state: State, metrics: dict[str, Tensor]) -> None:
+        node, dtype = self.known.node, self._metric_dtype
         for stage, entries in self._state().items():
             for name, old in entries.items():
-                self._store(self._node(old), self._node(state[stage][name]))
-        dtype = self._metric_dtype
+                self._store(node(old), node(state[stage][name]))
         for name, value in metrics.items():
-            self._store(
-                self.graph.node("metric", (), dtype, self.recorder.family, attr=name), self._node(value).to(dtype)
-            )
+            self._store(self.graph.add(kinds.Metric(dtype, self.known.family, name=name)), node(value).to(dtype))
 
     def _store(self, target: Node, value: Node) -> None:
         if value is not target:
-            self.traced.writes.append(self.graph.node("store", (target, value), torch.bool, target.family, target.axes))
+            self.step.writes.append(
+                self.graph.add(kinds.Store(torch.bool, target.family, target.axes, (target, value)))
+            )
+
+
+def _why_opaque(entry: FamilyEntry, family: int) -> str | None:
+    if entry.spec.dtype not in DTYPES:
+        return f"the state {entry.name!r} of dtype {entry.spec.dtype}, which kernels do not have"
+    if entry.spec.dims is not None:
+        return None
+    shape = "has several dimensions" if family == SHARED else "is not made of the parameter's axes, in their order"
+    return f"the state {entry.name!r}, whose shape {shape}"

@@ -6,18 +6,20 @@ lane of a vector works on a matrix of its own. Axes of size 1 simply vanish.
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from gradtx.compiler.ir.graph import Graph, Node, Part, reachable
-from gradtx.compiler.ir.operations import OPERATIONS
-from gradtx.compiler.tracing.families import Family
-from gradtx.compiler.tracing.formulas import POINTWISE
-from gradtx.tensors.axes import Axes
-from gradtx.tensors.parameters import Member
+from gradtx.compiler.ir import nodes as kinds
+from gradtx.compiler.ir.nodes import Node, Part
+from gradtx.compiler.ir.operations import Op
+from gradtx.compiler.ir.step import Family, StepGraph
+from gradtx.compiler.tracing.arithmetic import maximum
+from gradtx.core.axes import Axes
+from gradtx.tensors.parameters import TrackedParam
 
 MOST_COPIES = 25  # Of a kernel's body, over all kinds of short axes. Building takes that much longer.
 LONGEST_AXIS = 15  # A longer one fills a vector by itself.
@@ -33,29 +35,32 @@ class _Run(NamedTuple):
     is_reduced: bool  # Whether some value that has other axes lacks these.
 
 
-def split_by_short_axes(graph: Graph, index: int, family: Family, members: list[Member]) -> list[Family]:
+def split_by_short_axes(nodes: list[Node], family: Family, members: list[TrackedParam]) -> list[Family]:
     """A family for each kind of short axes that is worth it, and one for the other members."""
-    nodes = [node for node in graph.nodes if node.family == index]
-    if any(node.op == "call" or node.boxed for node in nodes):
+    if any(isinstance(node, kinds.Call) or node.is_opaque for node in nodes):
         return [family]
-    spans = {node.axes for node in nodes if node.axes} | {node.attr[1] for node in nodes if node.op == "reduce"}
+    spans = {node.axes for node in nodes if node.axes} | {
+        node.domain for node in nodes if isinstance(node, kinds.Reduce)
+    }
     grouped = itertools.groupby(range(len(family.sizes)), key=lambda axis: [axis in span for span in spans])
     runs = [_Run(tuple(axes), not all(is_in)) for is_in, axes in grouped]
-    kinds = defaultdict(list)
+    by_kind = defaultdict(list)
     for position in family.members:
-        kinds[_short_axes(runs, members[position])].append(position)
-    elements = {kind: sum(math.prod(members[each].param.shape) for each in kinds[kind]) for kind in kinds if kind}
+        by_kind[_short_axes(runs, members[position])].append(position)
+    elements = {kind: sum(math.prod(members[each].param.shape) for each in by_kind[kind]) for kind in by_kind if kind}
     spare = MOST_COPIES
     for kind in sorted(elements, key=lambda kind: -elements[kind]):
         copies = math.prod(size for _, size in kind)
         if elements[kind] < LEAST_ELEMENTS * copies or (copies > 1 and copies > spare):
-            kinds[()] += kinds.pop(kind)
+            by_kind[()] += by_kind.pop(kind)
         elif copies > 1:
             spare -= copies
-    return [replace(family, members=sorted(positions), unrolled=dict(kind)) for kind, positions in kinds.items()]
+    if list(by_kind) == [()]:
+        return [family]
+    return [replace(family, members=sorted(positions), unrolled=dict(kind)) for kind, positions in by_kind.items()]
 
 
-def _short_axes(runs: list[_Run], member: Member) -> tuple[tuple[int, int], ...]:
+def _short_axes(runs: list[_Run], member: TrackedParam) -> tuple[tuple[int, int], ...]:
     """The axes to unroll, with their sizes. Only the first and the last leave the others evenly spaced in memory."""
 
     def size(run: _Run) -> float:
@@ -75,12 +80,14 @@ def _short_axes(runs: list[_Run], member: Member) -> tuple[tuple[int, int], ...]
     return tuple(sorted((axis, member.param.shape[axis]) for run in chosen + ones for axis in run.axes))
 
 
-def unroll(roots: list[Node], families: list[Family]) -> list[list[Node]]:
-    """For each root, its copies in a graph in which no node has an unrolled axis."""
-    unroller = _Unroller(families)
-    for node in reachable(roots):
+def unroll(step: StepGraph) -> None:
+    """Replace the step's writes by copies that need no node with an unrolled axis."""
+    unroller = _Unroller(step.families)
+    for node in step.nodes():
         unroller.add(node)
-    return [list(unroller.copies[root].values()) for root in roots]
+    copies = [copy for root in (*step.writes, *step.exchanges) for copy in unroller.copies[root].values()]
+    step.writes = [copy for copy in copies if isinstance(copy, kinds.Store)]
+    step.exchanges = [copy for copy in copies if isinstance(copy, kinds.Call)]
 
 
 class _Unroller:
@@ -102,32 +109,35 @@ class _Unroller:
     def _copy(self, node: Node, position: Position) -> Node:
         graph, unrolled = node.graph, self.families[node.family].unrolled
         axes = tuple(axis for axis in node.axes if axis not in unrolled)
-        if node.op == "reduce":
+        if isinstance(node, kinds.Reduce):
             return self._reduce(node, position)
-        if node.op == "count" and set(node.attr) <= unrolled.keys():
-            return graph.constant(math.prod(unrolled[axis] for axis in node.attr), node.dtype)
-        if node.op in ("external", "index") and position:
-            whole = (node,) if node.op == "external" else ()
+        if isinstance(node, kinds.Count) and set(node.counted) <= unrolled.keys():
+            return graph.constant(math.prod(unrolled[axis] for axis in node.counted), node.dtype)
+        if isinstance(node, kinds.External | kinds.Index) and position:
             part = _part(position, unrolled, len(self.families[node.family].sizes))
-            return graph.node("part" if whole else "index", whole, node.dtype, node.family, axes, part)
+            if isinstance(node, kinds.Index):
+                return graph.add(kinds.Index(node.dtype, node.family, axes, which=part))
+            return graph.add(kinds.PartOf(node.dtype, node.family, axes, (node,), which=part))
         args = tuple(self._at(arg, position) for arg in node.args)
         if args == node.args and not position:
             return node
-        if node.op == "where":
-            return graph.where(*args)
-        if node.op in OPERATIONS and node.op != "copy":
-            return graph.apply(node.op, *args)
-        if node.op in ("cast", "bitcast"):
-            return (graph.cast if node.op == "cast" else graph.bitcast)(args[0], node.dtype)
-        return graph.node(node.op, args, node.dtype, node.family, axes, node.attr, node.boxed)
+        match node:
+            case kinds.Elementwise(op=Op.WHERE):
+                return graph.where(*args)
+            case kinds.Elementwise(op=op) if op is not Op.COPY:
+                return graph.apply(op, *args)
+            case kinds.Cast():
+                return graph.cast(args[0], node.dtype)
+            case kinds.Bitcast():
+                return graph.bitcast(args[0], node.dtype)
+        return graph.add(replace(node, args=args, axes=axes))
 
-    def _reduce(self, node: Node, position: Position) -> Node:
-        (operation, domain), unrolled = node.attr, self.families[node.family].unrolled
-        over = tuple(axis for axis in domain if axis not in node.axes)
+    def _reduce(self, node: kinds.Reduce, position: Position) -> Node:
+        domain, over, unrolled = node.domain, node.over, self.families[node.family].unrolled
         terms = [self._at(node.args[0], position | at) for at in self._positions(node, over)]
-        combined = reduce(POINTWISE["add" if operation == "sum" else "maximum"], terms)
+        combined = reduce(operator.add if node.combination == "sum" else maximum, terms)
         remaining = tuple(axis for axis in domain if axis not in unrolled)
-        return node.graph.reduce(operation, combined, node.family, remaining, set(over) - unrolled.keys())
+        return node.graph.reduce(node.combination, combined, node.family, remaining, set(over) - unrolled.keys())
 
 
 def _part(position: Position, unrolled: dict[int, int], rank: int) -> Part:

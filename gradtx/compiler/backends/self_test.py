@@ -5,28 +5,35 @@ from torch import Tensor
 
 from gradtx.compiler.backends.torch_backend import run_kernel
 from gradtx.compiler.codegen.printing import Extents, is_indirect
-from gradtx.compiler.ir.graph import SHARED, Node
+from gradtx.compiler.ir.nodes import (
+    SHARED,
+    Gradient,
+    HasGradient,
+    Node,
+    Number,
+    Parameter,
+    PerMember,
+)
+from gradtx.compiler.ir.step import Family
 from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel, bodies
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
-from gradtx.compiler.runtime.tiling import Share, view_extents
+from gradtx.compiler.runtime.tiling import Share, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
-from gradtx.compiler.tracing.families import Family
-from gradtx.compiler.tracing.tracer import GRAD, PARAM
 
 _MEMBERS = 4
 
 
-def probe(plan: Plan, backend: NativeBackend, device: torch.device, row: int, inputs: int) -> None:
+def self_test(plan: Plan, backend: NativeBackend, device: torch.device) -> None:
     """Run each kernel, and the same operations in torch, on equal random operands."""
-    numbers = 3 * row + inputs
     spaces: dict[str, list[Workspace]] = {}
-    for kernel, block, _ in backend.shares:
-        geometry = [_geometry(index, family) for index, family in enumerate(plan.trace.families)]
+    by_source = {printed.source: key for key, printed in backend.printed.items()}
+    for kernel, block in by_source.values():
+        geometry = [_geometry(index, family) for index, family in enumerate(plan.step.families)]
         share = Share(kernel)
         if isinstance(kernel, TileKernel) and block:
             share = _spread_over_tiles(kernel, block, backend, geometry)
         if repr(geometry) not in spaces:
-            spaces[repr(geometry)] = [_prepare(Workspace(plan, geometry, device, row, numbers), numbers) for _ in "ab"]
+            spaces[repr(geometry)] = [_prepare(Workspace(plan, geometry, device)) for _ in "ab"]
         tried, reference = spaces[repr(geometry)]
         for workspace in (tried, reference):
             _randomize(workspace, kernel)
@@ -49,7 +56,7 @@ def _geometry(index: int, family: Family) -> Geometry:
 
 def _spread_over_tiles(kernel: TileKernel, block: Extents, backend: NativeBackend, geometry: list[Geometry]) -> Share:
     """Size the family's members: aligned, over several tiles with ragged ends, under one vector, and absent."""
-    own, view = geometry[kernel.family], kernel.view
+    own, loop = geometry[kernel.family], kernel.loop
     columns = backend.tile(kernel, block, block).columns
     sizes = [
         (2, 3, min(columns + 8, 1032) // 8 * 8),
@@ -59,28 +66,29 @@ def _spread_over_tiles(kernel: TileKernel, block: Extents, backend: NativeBacken
     ]
     for member, size in enumerate(sizes if kernel.family != SHARED else ()):
         extent = list(own.extents[member])
-        for axes, length in zip(view, size, strict=True):
+        for axes, length in zip(loop, size, strict=True):
             for axis in axes[-1:]:
                 extent[axis] = length
         if member == 0:
-            for axis in (axis for axes in view for axis in axes[:-1]):
+            for axis in (axis for axes in loop for axis in axes[:-1]):
                 extent[axis] = 2
         own.extents[member] = tuple(extent)
     # The least tiles that a block allows, so that a small member has many.
     tile = Extents(block.batch, block.rows, columns)
     tiles = [
         backend.tile(kernel, block, size) if member == 0 else tile
-        for member, size in enumerate(view_extents(kernel, own.extents))
+        for member, size in enumerate(loop_extents(kernel, own.extents))
     ]
     return Share(kernel, block, tuple(enumerate(tiles)))
 
 
-def _prepare(workspace: Workspace, numbers: int) -> Workspace:
+def _prepare(workspace: Workspace) -> Workspace:
+    numbers = len(workspace.numbers)
     for node in workspace.nodes:
         sizes = workspace.sizes(node.family, node.axes)
         if is_indirect(node) and node not in workspace.tensors:
             workspace.bind(node, [torch.zeros(size, dtype=node.dtype, device=workspace.device) for size in sizes])
-        elif node.op == "column":
+        elif isinstance(node, PerMember):
             workspace.scalars[node] = torch.zeros(len(sizes), dtype=node.dtype, device=workspace.device)
     workspace.set_has_gradient(SHARED, [True])
     for family in range(1, len(workspace.extents)):
@@ -94,13 +102,13 @@ def _randomize(workspace: Workspace, kernel: Kernel) -> None:
     generator = torch.Generator().manual_seed(0)
     operands = [node for body in bodies(kernel) for node in (*body.loads, *(target for target, _ in body.stores))]
     for node in dict.fromkeys(operands):
-        for member in range(len(workspace.extents[node.family]) if node.op not in ("number", "present") else 0):
+        for member in range(len(workspace.extents[node.family]) if not isinstance(node, Number | HasGradient) else 0):
             operand = workspace.read(node, member)
             values = torch.rand(operand.shape, generator=generator, dtype=torch.float32, device="cpu")
             if node.dtype == torch.bool:
                 # Most gates must be open, or a kernel could pass by writing nothing.
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)
-            elif node.whole.op == "external" and node.whole.attr in (PARAM, GRAD):
+            elif isinstance(node.whole, Parameter | Gradient):
                 values = values - 0.5
             else:
                 values = 0.1 + values * (0.8 if node.dtype.is_floating_point else 100)

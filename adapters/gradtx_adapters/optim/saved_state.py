@@ -1,0 +1,122 @@
+"""Checks one parameter's state in a checkpoint against what the chain keeps for it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy as is_uninitialized
+
+from gradtx.core.axes import full_dims
+from gradtx.core.codecs import NOISE_COUNT
+from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.migration import was_narrowed_by_shape
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
+from gradtx.core.tree import as_real
+from gradtx.tensors.memory import is_freed
+from gradtx.tensors.sharding import is_dtensor
+from gradtx_adapters.optim.entries import EntryMaker, fitted, keys_of
+from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"The checkpoint cannot be loaded: {reason}. Nothing was changed.")
+
+
+def check_values(entry: Tensor, description: str, device: torch.device) -> None:
+    if (entry.is_meta and device.type != "meta") or entry.layout != torch.strided or is_freed(entry):
+        raise refusal(f"{description} has no dense values in it: it is sparse, freed or on the meta device")
+
+
+class SavedEntry(NamedTuple):
+    """A checkpoint's tensor that has passed its checks."""
+
+    tensor: Tensor
+    spec: EntrySpec
+    name: str
+    param: Tensor
+
+    def copy(self) -> Tensor:
+        source, param = self.tensor.detach(), self.param
+        if source.shape == param.shape and not is_dtensor(source) and not is_dtensor(param):
+            # Kernels read state in place only if it has its parameter's strides.
+            return torch.empty_like(param, dtype=self.spec.dtype).copy_(source)
+        return fitted(source, self.spec, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
+
+
+class StateReader:
+    def __init__(self, resolved: ResolvedChain, maker: EntryMaker, name: str, route: Route, param: Tensor) -> None:
+        if is_uninitialized(param):
+            raise refusal(f"the parameter {name!r} has no shape yet. Load the model first")
+        self.resolved, self.name, self.route, self.param = resolved, name, route, param
+        self.kept = maker.kept(name, route, param)
+
+    def own(self, saved: dict[str, Any], mode: str) -> dict[str, SavedEntry]:
+        saved = self._upgraded(self._with_todays_keys(saved))
+        wanted = {key: (own.shape, own.spec) for key, own in self.kept.items()}
+        swaps = any(placed.stage.eval_weights for placed in self.resolved.stages_on(self.route))
+        if mode == "eval" and swaps and self.param.numel():
+            if TRAIN_WEIGHTS not in saved:
+                raise refusal(
+                    "it was saved after eval(), but lacks the training weights. Call eval() before loading too"
+                )
+            wanted[TRAIN_WEIGHTS] = self.param.shape, EntrySpec(self.param.dtype, full_dims(self.param.ndim))
+        missing = [key for key, (_, spec) in wanted.items() if key not in saved and not spec.is_optional]
+        extra = [key for key in saved if key not in wanted]
+        if missing:
+            raise refusal(f"the state of {self.name!r} lacks {missing}" + f", and has {extra} instead" * bool(extra))
+        if extra:
+            why = " (a run in 16 bits keeps more for its rounding)" * (self.param.dtype.itemsize > 2)
+            raise refusal(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
+        for key, entry in saved.items():
+            if isinstance(entry, Tensor) and entry.dtype != wanted[key][1].dtype:
+                raise refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {wanted[key][1].dtype} here")
+        return {key: self._checked(key, entry, *wanted[key]) for key, entry in saved.items()}
+
+    def adamw(self, saved: dict[str, Any]) -> dict[str, SavedEntry]:
+        """torch's entries go to the stage whose rules have just those. The other stages start fresh."""
+        for placed in self.resolved.stages_on(self.route):
+            kept = {key: own for key, own in self.kept.items() if own.placed is placed}
+            names = {own.name: key for key, own in kept.items() if not own.spec.belongs_to_codec}
+            if names.keys() != saved.keys():
+                continue
+            entries = {name: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
+            for name, entry in entries.items():
+                self._checked(names[name], entry, kept[names[name]].shape, kept[names[name]].spec)
+            coding = Coding(placed.stage.codec, {own.name: own.spec for own in kept.values()})
+            stored = coding.encode_initial(entries, entries[next(iter(entries))])
+            return {key: SavedEntry(stored[own.name], own.spec, self.name, self.param) for key, own in kept.items()}
+        raise refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
+
+    def _with_todays_keys(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """An optional stage that was not there could not take an entry's name from an earlier stage."""
+        required = {key: own for key, own in self.kept.items() if not own.spec.is_optional}
+        renamed = dict(zip(keys_of([own[:2] for own in required.values()]), required, strict=True))
+        if saved.keys() - {TRAIN_WEIGHTS} != renamed.keys():
+            return saved
+        return {renamed.get(key, key): entry for key, entry in saved.items()}
+
+    def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        real = as_real(self.param.detach())
+        widened = {
+            key: entry.to(own.spec.dtype)
+            for key, own in self.kept.items()
+            if isinstance(entry := saved.get(key), Tensor)
+            and was_narrowed_by_shape(own.placed.stage, own.spec, entry, real)
+        }
+        if not widened:
+            return saved
+        # A stage that is left with nothing to round has lost its count, which can pass that name to another stage.
+        counting = {own.placed for own in self.kept.values() if own.name == NOISE_COUNT}
+        counting |= {self.kept[key].placed for key in widened}
+        counts = [(placed, NOISE_COUNT) for placed in self.resolved.stages_on(self.route) if placed in counting]
+        todays = {own[:2]: key for key, own in self.kept.items()}
+        renamed = {key: todays.get(count) for key, count in zip(keys_of(counts), counts, strict=True)}
+        return {new: entry for key, entry in (saved | widened).items() if (new := renamed.get(key, key))}
+
+    def _checked(self, key: str, entry: Any, shape: torch.Size, spec: EntrySpec) -> SavedEntry:
+        if not isinstance(entry, Tensor) or entry.shape != shape:
+            found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
+            raise refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(shape)} here")
+        check_values(entry, f"{key} of {self.name!r}", self.param.device)
+        return SavedEntry(entry, spec, self.name, self.param)

@@ -1,0 +1,51 @@
+"""A whole step as the tracer gives it: its families, and what it writes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from gradtx.compiler.ir.graph import reachable
+from gradtx.compiler.ir.nodes import Call, Node, Store
+from gradtx.core.axes import Shape
+from gradtx.core.entries import EntrySpec
+from gradtx.core.placing import Route
+from gradtx.tensors.parameters import TrackedParam
+
+
+class FamilyEntry(NamedTuple):
+    stage: str
+    name: str
+    spec: EntrySpec
+
+
+@dataclass(eq=False)
+class Family:
+    """Parameters that one trace, and one kernel, can serve. Its route and entries are those of its first member."""
+
+    route: Route
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    sizes: Shape  # Of the stand-in.
+    entries: tuple[FamilyEntry, ...]
+    members: list[int] = field(default_factory=list)  # Positions in `StepGraph.members`.
+    is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
+    # Axes that no node has, with the size that all members give them.
+    unrolled: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class StepGraph:
+    members: list[TrackedParam]
+    families: list[Family]
+    group_width: int  # How many of the step's numbers each param group has.
+    shared_width: int  # How many follow those: for the rules that run once, and the inputs.
+    writes: list[Store] = field(default_factory=list)
+    exchanges: list[Call] = field(default_factory=list)
+
+    def nodes(self) -> list[Node]:
+        """Those that the step needs, arguments first."""
+        return reachable([*self.writes, *self.exchanges])
+
+    def members_of(self, family: int) -> list[TrackedParam]:
+        return [self.members[position] for position in self.families[family].members]

@@ -1,0 +1,93 @@
+"""The real functions that Triton lacks, from those that it has. All but `power` take float64."""
+
+import math
+
+import torch
+
+from gradtx.compiler.ir.graph import Unfusable
+from gradtx.compiler.ir.nodes import Constant, Node
+from gradtx.compiler.ir.operations import Op
+from gradtx.compiler.tracing.arithmetic import (
+    absolute,
+    copysign,
+    floor,
+    has_sign_bit,
+    is_nan,
+    maximum,
+    minimum,
+    round_to_even,
+)
+
+
+def power(base: Node, exponent: Node) -> Node:
+    if isinstance(exponent, Constant) and exponent.value in (1, 2, 3, 4):
+        return math.prod([base] * (int(exponent.value) - 1), start=base)
+    if not base.dtype.is_floating_point:
+        raise Unfusable("raises a whole number to a whole power other than 1 to 4")
+    base, exponent = base.to(torch.float64), exponent.to(torch.float64)
+    size = (exponent * absolute(base).apply(Op.LOG2)).apply(Op.EXP2)
+    is_whole, is_even = floor(exponent).eq(exponent), floor(exponent / 2).eq(exponent / 2)
+    size = (is_whole & (exponent > 0) & floor(base).eq(base)).select(round_to_even(size), size)
+    size = (is_whole & base.eq(-1)).select(1, size)
+    has_no_root = (base < 0) & (base > -math.inf)
+    signed = is_whole.select(is_even.select(size, copysign(size, base)), has_no_root.select(math.nan, size))
+    return (exponent.eq(0) | base.eq(1)).select(1, signed)
+
+
+def power_by_number(base: Node, exponent: Node) -> Node:
+    """torch takes shortcuts for some exponents that are Python numbers. They show at -0.0, -inf and overflows."""
+    if not isinstance(exponent, Constant) or not base.dtype.is_floating_point:
+        return power(base, exponent)
+    if exponent.value in (-0.5, -1, -2):
+        return 1 / power_by_number(base, base.like(-exponent.value))
+    return base.apply(Op.SQRT) if exponent.value == 0.5 else power(base, exponent)
+
+
+def log10(x: Node) -> Node:
+    result = x.apply(Op.LOG) / math.log(10)
+    # A power of ten must give its exponent exactly, because a floor may follow.
+    whole = round_to_even(result)
+    return (absolute(result - whole) < absolute(result) * 4e-16).select(whole, result)
+
+
+def expm1(x: Node) -> Node:
+    # Near 0, the logarithm undoes the rounding error of the exponential (Kahan).
+    grown = x.apply(Op.EXP)
+    return grown.eq(1).select(x, (absolute(x) < 1).select((grown - 1) * (x / grown.apply(Op.LOG)), grown - 1))
+
+
+def log1p(x: Node) -> Node:
+    # The same, for the rounding error of the sum.
+    moved = x + 1
+    return (moved.eq(1) | x.eq(math.inf)).select(x, moved.apply(Op.LOG) * (x / (moved - 1)))
+
+
+def tanh(x: Node) -> Node:
+    grown = expm1(minimum(x, x.like(30)) * 2)
+    return grown / (grown + 2)
+
+
+def hypot(a: Node, b: Node) -> Node:
+    a, b = absolute(a), absolute(b)
+    longer = maximum(a, b)
+    # Scaling by a power of two is exact, and keeps the squares in range.
+    scale = (longer > 2.0**500).select(a.like(2.0**-600), (longer < 2.0**-500).select(a.like(2.0**600), 1))
+    length = (a * scale * (a * scale) + b * scale * (b * scale)).apply(Op.SQRT) / scale
+    return (a.eq(math.inf) | b.eq(math.inf)).select(math.inf, length)
+
+
+def atan(x: Node) -> Node:
+    tangent = minimum(absolute(x), x.like(1e100))
+    # Three halvings of the angle leave it under 0.2, where the series converges fast.
+    for _ in range(3):
+        tangent = tangent / ((tangent * tangent + 1).apply(Op.SQRT) + 1)
+    series = x.like(0)
+    for exponent in range(21, 0, -2):
+        series = -(series * tangent * tangent) + 1 / exponent
+    return (absolute(x) < 1e-100).select(x, copysign(tangent * series * 8, x))
+
+
+def atan2(y: Node, x: Node) -> Node:
+    # 0 / 0 and inf / inf are no number, but these angles are.
+    slope = (y.eq(0) & ~is_nan(x)).select(0, absolute(y).eq(absolute(x)).select(1, absolute(y / x)))
+    return copysign(has_sign_bit(x).select(-atan(slope) + math.pi, atan(slope)), y)

@@ -1,0 +1,82 @@
+"""Stand-ins: tensors with no data, each of which stands for a node of the graph."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.ir.graph import Graph, Unfusable
+from gradtx.compiler.ir.nodes import SHARED, Count, Index, Node
+from gradtx.core.axes import Axes, DimAxes, Shape, axes_of, shape_of
+
+
+@dataclass
+class Value:
+    node: Node
+    dims: DimAxes  # Empty for an opaque node.
+    sizes: Shape  # Of the axes that `dims` names.
+    is_temporary: bool = False  # Made by the rule that is running.
+    is_aliased: bool = False
+
+    @property
+    def axes(self) -> Axes:
+        return axes_of(self.dims)
+
+
+@dataclass
+class Notes:
+    """What one run of a rule did, beside its arithmetic."""
+
+    reads_sizes: bool = False
+    may_read_sizes: bool = False  # It called a function of torch's that is not known to leave them alone.
+    spans_tensor: bool = False  # It would be wrong on a slice of a tensor.
+    counts_along: Axes = ()  # The axes along which it used positions.
+    operations: int = 0
+    failure: Exception | None = None  # The first. The rule may have caught it.
+
+
+class StandIns:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.graph, self.device = graph, device
+        self.family = SHARED
+        self.sizes: Shape = ()  # Of the stand-in for the current family.
+        self.number: Callable[[float, torch.dtype], Node] = graph.constant  # Makes a node of a rule's Python number.
+        self.in_rule = False
+        self.notes = Notes()
+        self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
+
+    def make(self, node: Node, dims: DimAxes = ()) -> Tensor:
+        """An opaque node's stand-in can only be handed on. Its shape and dtype mean nothing."""
+        shape, dtype = ((0,), torch.uint8) if node.is_opaque else (shape_of(dims, self.sizes), node.dtype)
+        return self.bind(torch.empty(shape, dtype=dtype, device="meta"), Value(node, dims, self.sizes))
+
+    def bind(self, tensor: Tensor, value: Value) -> Tensor:
+        self._values[id(tensor)] = tensor, value
+        return tensor
+
+    def knows(self, tensor: object) -> bool:
+        return id(tensor) in self._values
+
+    def value(self, tensor: Tensor) -> Value:
+        if not self.knows(tensor):
+            raise Unfusable("uses a tensor that is not among its arguments")
+        return self._values[id(tensor)][1]
+
+    def node(self, tensor: Tensor) -> Node:
+        return self.value(tensor).node
+
+    def readable(self, tensor: Tensor) -> Value:
+        if (value := self.value(tensor)).node.is_opaque:
+            raise Unfusable(f"uses {value.node.why_opaque}")
+        return value
+
+    def count(self, axes: Axes) -> Node:
+        if not axes or self.family == SHARED:
+            return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), torch.float64)
+        self.notes.spans_tensor |= self.in_rule
+        return self.graph.add(Count(torch.float64, self.family, counted=axes))
+
+    def index(self, axes: Axes) -> Node:
+        return self.graph.add(Index(torch.int64, self.family, axes)) if axes else self.graph.constant(0, torch.int64)

@@ -1,0 +1,114 @@
+"""Infers what each state entry is, by running `init` on stand-ins for the parameter.
+
+An entry's shape alone cannot tell: a square weight's factor `G @ G.T` has the weight's shape. On a stand-in whose sizes
+all differ, it has not.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.axes import STAND_IN_SIZES, DimAxes, Shape, full_dims, is_in_order
+from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name
+from gradtx.core.entries import EntrySpec
+from gradtx.core.numerics import working_dtype
+from gradtx.core.rules import Entries
+
+Outline: TypeAlias = tuple[tuple[str, Shape, torch.dtype], ...]  # Entries, without their values.
+
+
+class _Found(NamedTuple):
+    dims: DimAxes | None
+    is_elementwise: bool
+    dtype: torch.dtype | None  # As it was made, before any encoding. None if no stand-in showed the entry.
+
+
+class StandIns:
+    """What a function makes of stand-ins. They lie on the meta device, so this takes no memory and no random number."""
+
+    def __init__(self, make: Callable[[Tensor], Entries]) -> None:
+        self._make = make
+        self.made = functools.lru_cache(maxsize=256)(self._made)
+
+    def _made(self, sizes: Shape, dtype: torch.dtype) -> dict[str, tuple[Shape, torch.dtype]]:
+        try:
+            with torch.device("meta"):
+                entries = self._make(torch.empty(sizes, dtype=dtype))
+        except Exception:  # The user's function may need real values, or refuse these sizes.
+            return {}
+        return {name: (tuple(entry.shape), entry.dtype) for name, entry in entries.items()}
+
+    def find(self, name: str, entry_shape: Shape, shape: Shape, dtype: torch.dtype) -> _Found:
+        """What the entry `name` is for a parameter of `shape`, by the first stand-in that accounts for its shape."""
+        for sizes in _stand_in_sizes(shape):
+            made_shape, made_dtype = self.made(sizes, dtype).get(name, (None, None))
+            if made_shape == sizes and entry_shape == shape:
+                return _Found(full_dims(len(shape)), True, made_dtype)
+            if made_shape is None or len(made_shape) != len(entry_shape):
+                continue
+            real = dict(zip(sizes, shape or (1,), strict=True))
+            if tuple(real.get(size, size) for size in made_shape) == entry_shape:
+                dims = tuple((sizes.index(size),) if size in sizes and shape else () for size in made_shape)
+                is_made_of_axes = all(size in sizes or size == 1 for size in made_shape) and is_in_order(dims)
+                return _Found(dims if is_made_of_axes else None, False, made_dtype)
+        # Only the shape is left to go by.
+        if entry_shape == shape:
+            return _Found(full_dims(len(shape)), True, None)
+        return _Found(None if entry_shape else (), False, None)
+
+
+def _stand_in_sizes(shape: Shape) -> Iterator[Shape]:
+    """First sizes that serve every parameter of this rank, and then, for an `init` that looks at sizes, nearby ones."""
+    if len(shape) <= len(STAND_IN_SIZES):
+        yield STAND_IN_SIZES[: max(1, len(shape))]
+    nearby: list[int] = []
+    for size in shape:
+        candidates = itertools.chain(range(size - 1, 1, -1), itertools.count(max(2, size + 1)))
+        nearby.append(next(each for each in candidates if each not in nearby and each not in shape))
+    if nearby:
+        yield tuple(nearby)
+
+
+class Describer:
+    """Describes one stage's entries, whether they are encoded yet or not."""
+
+    def __init__(
+        self, init: Callable[[Tensor], Entries], codec: Codec | None, unmasked: tuple[str, ...], is_optional: bool
+    ) -> None:
+        self.initial = StandIns(init)
+        self._codec, self._unmasked, self._is_optional = codec, unmasked, is_optional
+        self._extras = StandIns(lambda value: encoded(codec, value)[1] if codec else {})
+
+    def describe(self, shape: Shape, dtype: torch.dtype, outline: Outline) -> dict[str, EntrySpec]:
+        specs, working = {}, working_dtype(dtype)
+        stored_as, extras = self._encoded_form(shape, working)
+        shapes = {name: entry_shape for name, entry_shape, _ in outline}
+        codecs_own: dict[str, DimAxes | None] = {}
+        for name, entry_shape, entry_dtype in outline:
+            dims, is_elementwise, made_dtype = self.initial.find(name, entry_shape, shape, dtype)
+            is_elementwise &= name not in self._unmasked
+            is_floating = (made_dtype or entry_dtype).is_floating_point or (not made_dtype and entry_dtype == stored_as)
+            is_encoded = self._codec is not None and is_elementwise and is_floating
+            specs[name] = EntrySpec(entry_dtype, dims, is_elementwise, is_encoded, extras if is_encoded else ())
+            for extra in specs[name].extras:
+                if (key := extra_name(name, extra)) in shapes:
+                    codecs_own[key] = self._extras.find(extra, shapes[key], shape, working).dims
+        if self._codec and self._codec.takes_noise and NOISE_COUNT in specs:
+            codecs_own[NOISE_COUNT] = ()
+        specs |= {name: EntrySpec(specs[name].dtype, dims, belongs_to_codec=True) for name, dims in codecs_own.items()}
+        return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
+
+    def _encoded_form(self, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype | None, tuple[str, ...]]:
+        """The dtype that the codec stores, and the names of its extras."""
+        if self._codec is None:
+            return None, ()
+        try:
+            with torch.device("meta"):
+                stored, extras = encoded(self._codec, torch.empty(shape, dtype=dtype))
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"{self._codec!r} fails on a meta tensor of shape {shape}: {error}") from error
+        return stored.dtype, tuple(extras)

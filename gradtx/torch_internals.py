@@ -1,0 +1,113 @@
+"""Everything that gradtx reads of torch's private names. Each has a substitute, or an error that names it.
+
+`execution/native_check.cpp` also depends on torch's C++ objects. It is tested whenever it is loaded.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _missing(name: str) -> RuntimeError:
+    return RuntimeError(f"gradtx needs {name}, which torch {torch.__version__} does not have. Upgrade gradtx.")
+
+
+def _attribute(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _missing(f"{type(owner).__name__}.{name}") from None
+
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+else:
+    try:
+        DispatchMode = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+    except (ImportError, AttributeError):
+        raise _missing("TorchDispatchMode") from None
+
+__all__ = ["DispatchMode"]
+
+
+def schema(operation: object) -> Any:
+    """The arguments of an ATen operation, and whether it writes to any."""
+    return _attribute(operation, "_schema")
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises whenever the tensor is changed in place."""
+    count: int = _attribute(tensor, "_version")
+    return count
+
+
+def object_address(tensor: Tensor) -> int:
+    """Of the C++ object. Without it, the native check fails its test and the one in Python takes over."""
+    return getattr(tensor, "_cdata", 0)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is autograd's tensor of zeros, which has no memory."""
+    return bool(_attribute(tensor, "_is_zerotensor")())
+
+
+def dispatch_keys(tensor: Tensor) -> object:
+    """A value that is equal for tensors whose memory has the same meaning."""
+    if hasattr(torch._C, "_dispatch_keys"):
+        return torch._C._dispatch_keys(tensor).raw_repr()
+    return tensor.layout, tensor.is_neg(), tensor.is_conj(), tensor.is_inference(), is_zero_tensor(tensor)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a COO tensor, which the public methods give only once it is coalesced."""
+    return _attribute(tensor, "_indices")(), _attribute(tensor, "_values")()
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """The very tensor that a DTensor holds. `to_local()` may give a view of it, and is slow."""
+    shard: Tensor = _attribute(dtensor, "_local_tensor")
+    return shard
+
+
+def shard_spec(dtensor: Any) -> object:
+    """A DTensor's mesh, placements and shape, as one object."""
+    return _attribute(dtensor, "_spec")
+
+
+def split_as_placed(placement: Any, tensor: Tensor, ranks: int) -> list[Tensor]:
+    """The part of `tensor` that a placement gives each rank."""
+    parts: list[Tensor] = _attribute(placement, "_split_tensor")(tensor, ranks, with_padding=False)[0]
+    return parts
+
+
+def is_flat_slice(param: Tensor) -> bool:
+    """Whether FSDP1 has flattened the parameter."""
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def distributed_modules() -> list[torch.nn.Module]:
+    """Every module that `fully_shard` or a function like it was applied to."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    return list(_attribute(registry, "_module_state_mapping")) if registry else []
+
+
+def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    """Those that were registered to run "pre" or "post" `load_state_dict`."""
+    return list(_attribute(optimizer, f"_optimizer_load_state_dict_{when}_hooks").values())
+
+
+def set_unscales(optimizer: torch.optim.Optimizer, unscales: bool) -> None:
+    """Tell `GradScaler` whether to leave unscaling to the optimizer. A torch that ignores this unscales itself."""
+    vars(optimizer)["_step_supports_amp_scaling"] = unscales
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second or two that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
