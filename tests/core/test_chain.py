@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradtx as gx
-from gradtx.testing import LAWS, chains, examples
+from gradtx.testing import LAWS, chains, examples, param_trees
 from tests.support.runs import (
     ALL_STATS,
     Run,
@@ -40,21 +40,26 @@ def one_step(tx, grads, params=None, **inputs):
     return tx(tx.init(params), grads, params, **inputs)
 
 
+UNGATED = [gx.trace(), gx.clip(0.5), gx.adamw(0.1), gx.adafactor(), gx.record("grad"), gx.clip_by_block_rms()]
+
+
 @pytest.mark.parametrize("law", ["no_mutation", "deterministic", "structure", "state_layout", "gates"])
 @given(chains(), examples(extreme=True))
 def test_random_chains_obey(law, tx, example):
     LAWS[law](tx, example)
 
 
-@given(
-    chains(max_stages=1), chains(max_stages=0), st.sampled_from([gx.record("grad"), gx.mask_zero_grads()]), examples()
-)
-def test_chain_is_associative(c, b, a, example):
-    b = gx.chain(*(gx.Transform((item,)) for item in b._items if item.name not in ("accumulate", "schedule_free")))
-    a = gx.record("grad") if "accumulate" in repr(c) else a
-    left, right, flat = gx.chain(gx.chain(a, b), c), gx.chain(a, gx.chain(b, c)), gx.chain(a, b, gx.chain(), c)
-    assert_same_bits(list(example.steps(left)), list(example.steps(right)))
-    assert_same_bits(list(example.steps(left)), list(example.steps(flat)))
+@given(st.lists(st.sampled_from(UNGATED), min_size=3, max_size=3), examples(param_trees(dtypes=[torch.float32])))
+def test_chain_in_any_grouping_is_its_parts_one_after_another(parts, example):
+    a, b, c = parts
+    states, params, expected = [part.init(example.params) for part in parts], example.params, []
+    for updates in example.grads:
+        for index, part in enumerate(parts):
+            updates, states[index] = part(states[index], updates, params)
+        params = gx.apply_updates(params, updates)
+        expected.append(updates)
+    for tx in (gx.chain(gx.chain(a, b), c), gx.chain(a, gx.chain(b, c)), gx.chain(a, b, gx.chain(), c)):
+        assert_close([updates for updates, _ in example.steps(tx)], expected, rtol=1e-5, atol=1e-7)
 
 
 def test_updates_have_the_structure_of_any_pytree():

@@ -40,7 +40,13 @@ def pair(tx, params):
 def assert_agree(eager, fast, rtol=1e-4):
     assert "with Triton" in fast.opt.explain()
     assert_close(fast.params, eager.params, rtol=rtol)
-    assert_close(fast.snapshot()["state"], eager.snapshot()["state"], rtol=2e-2, atol=max(1e-5, rtol * (rtol > 1e-4)))
+    for name, entries in eager.snapshot()["state"].items():
+        param, got = eager.params[name], fast.opt.state[fast.params[name]]
+        for key, entry in entries.items():
+            # A tipped rounding moves a narrow entry by a unit, and a compensation by one of its parameter's.
+            units = max(1e-4, 2 * torch.finfo(entry.dtype).eps) if entry.is_floating_point() else 0
+            slack = rtol * param.abs().max().item() if key == "compensation" else units * entry.abs().max().item() / 100
+            assert_close(got[key], entry, rtol=units, atol=slack)
     assert_close(dict(fast.opt.metrics), dict(eager.opt.metrics), rtol=max(rtol, 1e-3))
 
 

@@ -23,8 +23,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gx
+from gradtx.compiler.runtime import torch_calls
 from gradtx.compiler.tracing import unrolling
 from gradtx.execution import inspecting
+from tests.support import random_rules
 from tests.support.runs import (
     ALL_STATS,
     Run,
@@ -35,6 +37,7 @@ from tests.support.runs import (
     random_tree,
     saved_and_loaded,
 )
+from tests.support.user_rules import in_scaled_int16, rule
 
 SCENARIOS = {2: {}, 4: {}}
 FOLDER = Path()
@@ -245,6 +248,62 @@ def short_axes_are_written_out_on_shards():
         opt.step()
     assert_close(whole(params), expected.params, atol=1e-9)
     assert_close(whole(opt.state_dict()["state"]), expected.opt.state_dict()["state"], atol=1e-9)
+
+
+def assert_shards_match_one_process(tx, steps, mesh, placements, compile, tolerance):
+    start = random_tree(9, next(iter(steps[0].values())).dtype, {name: grad.shape for name, grad in steps[0].items()})
+    params = {
+        name: nn.Parameter(distribute_tensor(each.clone(), mesh, placements(each))) for name, each in start.items()
+    }
+    opt, expected = gx.Optimizer(params.items(), tx, compile=compile), Run(tx, start, False, replica_group=False)
+    for grads in steps:
+        for name, param in params.items():
+            param.grad = distribute_tensor(grads[name], mesh, param.placements) if name in grads else None
+        opt.step()
+        expected.step(grads)
+    got, wanted = (
+        [each, optimizer.state_dict()["state"]] for each, optimizer in [(params, opt), (expected.params, expected.opt)]
+    )
+    assert_close(whole(got), wanted, rtol=tolerance, atol=tolerance)
+    return opt
+
+
+@scenario(2, [True], [False])
+def positions_count_over_the_whole_tensor(compile):
+    tx = rule(lambda g, p: g * torch.arange(g.shape[-1], device=g.device))
+    grads = {"vector": torch.ones(5), "matrix": torch.ones(3, 4)}
+    assert_shards_match_one_process(tx, [grads], init_device_mesh("cpu", (2,)), lambda _: [Shard(0)], compile, 0)
+
+
+@scenario(2, *([seed] for seed in range(100, 108)))
+def random_rule(seed):
+    tx, steps = random_rules.random_chain(seed), random_rules.gradients(seed, torch.float64)
+    mesh = init_device_mesh("cpu", (2,))
+    assert_shards_match_one_process(tx, steps, mesh, lambda x: [Shard(seed // 2 % x.ndim)], seed % 4 == 0, 1e-12)
+
+
+@scenario(4, *([seed] for seed in range(200, 203)))
+def random_rule_on_two_axes(seed):
+    tx, steps = random_rules.random_chain(seed), random_rules.gradients(seed, torch.float64)
+    mesh = init_device_mesh("cpu", (2, 2))
+    assert_shards_match_one_process(tx, steps, mesh, lambda x: [Shard(0), Shard(x.ndim - 1)], False, 1e-12)
+
+
+@scenario(2)
+def users_codec_has_one_scale_for_all_shards():
+    tx, steps = in_scaled_int16(gx.sgd(0.1, 0.9)), random_rules.gradients(0, torch.float64)
+    assert_shards_match_one_process(tx, steps, init_device_mesh("cpu", (2,)), lambda _: [Shard(0)], True, 1e-12)
+
+
+@scenario(2)
+def explain_counts_every_collective():
+    mesh = init_device_mesh("cpu", (2,))
+    params = [sharded(torch.ones(shape), mesh, [Shard(0)]) for shape in [(3, 4), (4, 4), (4, 2), (3,)]]
+    opt = gx.Optimizer(params, gx.chain(gx.skip_on_spike(), optimizers()["muon"], gx.record("step")), compile=False)
+    with mock.patch.object(torch_calls, "_GATHERED_ELEMENTS", 25):
+        opt.step(loss=1.0)
+    assert count_collectives(functools.partial(opt.step, loss=1.0)) == 5
+    assert "Collectives: 5" in opt.explain()
 
 
 @scenario(2, ["adafactor"], ["muon"])

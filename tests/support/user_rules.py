@@ -89,3 +89,15 @@ UNFUSABLE = {
     "slice": (lambda g, p: g - g[:1], "slice"),
     "view_write": (lambda g, p: (x := g.clone(), x.view(-1).mul_(2))[0], "view"),
 }
+
+
+@gx.factory
+def in_scaled_int16(tx):
+    """A wrapper that stores each element-wise entry as whole multiples of one scale."""
+
+    def encode(value):
+        scale = (value.abs().amax() / 32767).clamp(min=1e-30)
+        return (value / scale).round().short(), {"scale": scale}
+
+    codec = gx.Codec(encode, lambda stored, *, scale: stored * scale)
+    return gx.map_stages(tx, lambda stage: stage.replace(codec=codec))

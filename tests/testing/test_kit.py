@@ -1,6 +1,7 @@
 """Every shipped transform obeys the laws, and every law catches a planted fault."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ SHIPPED = [
     gx.freeze(),
     gx.kahan(),
     gx.lion(record_cosine=True),
+    gx.map_stages(gx.trace(), lambda stage: stage.replace(name="momentum")),
     gx.mask_zero_grads(),
     gx.muon(),
     gx.orthogonalize(),
@@ -43,6 +45,7 @@ SHIPPED = [
     gx.skip_nonfinite(),
     gx.skip_on_spike(4, holdout=1),
     gx.stable_adamw(0.1),
+    gx.watch(gx.clip(0.5), gx.trace(), ["momentum_buffer"]),
     gx.with_state_dtype(gx.trace(), torch.bfloat16),
 ]
 
@@ -55,7 +58,7 @@ def test_shipped_transform_obeys_the_laws(tx):
 def test_every_public_transform_is_among_them():
     functions = {name: getattr(gx, name) for name in gx.__all__ if inspect.isfunction(getattr(gx, name))}
     factories = {name for name, each in functions.items() if each.__annotations__.get("return") is gx.Transform}
-    assert {name for name in factories if f"{name}(" not in repr(SHIPPED)} == {"per_tensor", "stage"}
+    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {"per_tensor", "stage"}
 
 
 def faulty(update, init=lambda param: {"m": torch.zeros_like(param)}):
@@ -99,6 +102,12 @@ def test_law_catches_a_planted_fault_with_an_example_that_can_be_pasted(law, bui
         exec(snippet, {"torch": torch, "Example": Example, "check_transform": check_transform, "tx": build()})
 
 
+def test_compiled_law_fails_if_nothing_was_compiled():
+    params = torch.ones([1] * 9)
+    with pytest.warns(RuntimeWarning, match="eagerly"), pytest.raises(LawViolation, match="nothing was compiled"):
+        check_transform(gx.sgd(0.1), only=["compiled"], example=Example(params, [params]))
+
+
 def test_every_law_has_a_planted_fault():
     assert {law for law, _ in FAULTS} == set(LAWS)
 
@@ -108,7 +117,7 @@ def test_example_is_shrunk_and_a_law_can_be_waived():
     with pytest.raises(LawViolation) as caught:
         check_transform(tx)
     assert caught.value.law == "finite"
-    assert [param.numel() for param in caught.value.example.params.values()] <= [2]
+    assert [param.numel() for param in caught.value.example.params.values()] in ([1], [2])
     assert len(caught.value.example.grads) == 1
     check_transform(tx, waive=["finite", "compiled"], max_examples=5)
 

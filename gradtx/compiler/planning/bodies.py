@@ -5,13 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradtx.compiler.ir.graph import reachable
-from gradtx.compiler.ir.nodes import (
-    Constant,
-    Node,
-    Part,
-    Reduction,
-    Stored,
-)
+from gradtx.compiler.ir.nodes import SHARED, Constant, Node, Part, Reduction, Stored
 from gradtx.compiler.ir.operations import Op
 from gradtx.core.axes import Axes
 
