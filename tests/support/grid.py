@@ -1,12 +1,14 @@
 """Every fused operation on zeros, denormals, huge values, infinities, NaN and large integers."""
 
 import itertools
+import os
+import sys
 
 import torch
 
 from gradtx.compiler.tracing.pointwise import POINTWISE, PREDICATES
 from gradtx.compiler.tracing.reductions import REDUCTIONS
-from tests.support.operations import DTYPES, Case, is_valid, special_values
+from tests.support.operations import DTYPES, Case, check, is_valid, special_values
 
 LENGTH = 1280  # All pairs of special values fit.
 # Python numbers, for the operations that treat some apart.
@@ -81,3 +83,12 @@ def reduction_cases(dtype):
         for options in ({}, *OPTIONS.get(name, ()))
     ]
     return list(filter(is_valid, cases))
+
+
+if __name__ == "__main__":
+    os.environ["GRADTX_STRICT"] = "1"
+    chosen = [
+        case for each in DTYPES for case in pointwise_cases(each) + reduction_cases(each) if case.name in sys.argv
+    ]
+    assert chosen, f"No table of formulas has any of {sys.argv[1:]}."
+    print(f"{len(chosen)} cases agree with torch. Not fused: {check(chosen, 'cpu', 'C++') or 'none'}")
