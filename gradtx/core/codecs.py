@@ -47,6 +47,10 @@ class Codec:
 
 def encoded(codec: Codec, value: Tensor, count: Tensor | None = None, salt: int = 0) -> tuple[Tensor, Entries]:
     """The stored tensor and the extras."""
+    if not value.numel():
+        # Reductions such as `amax` refuse an empty tensor, and only the dtypes matter.
+        stored, extras = encoded(codec, value.new_zeros([max(1, size) for size in value.shape]))
+        return stored.new_empty(value.shape), extras
     options = {"noise": None if count is None else _noise(value, count, salt)} if codec.takes_noise else {}
     returned = codec.encode(value, **options)
     stored, extras = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
