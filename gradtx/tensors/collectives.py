@@ -82,7 +82,7 @@ class Collectives:
         """Both in one collective: each rank's maxima are summed into slots of their own."""
         if not maxima.numel():
             return self.all_reduce(group, sums), maxima
-        slots = maxima.new_zeros(dist.get_world_size(group), len(maxima))
+        slots = maxima.new_full((dist.get_world_size(group), len(maxima)), -0.0)  # Adding it changes no sign.
         slots[dist.get_rank(group)] = maxima
         packed = self.all_reduce(group, sums, slots.flatten())
         return packed[: len(sums)], packed[len(sums) :].view_as(slots).amax(0)

@@ -69,6 +69,13 @@ def test_fused_operation_gives_the_known_value(name, compile):
     assert_close(result, function(*operands), rtol=1e-6 * result.is_floating_point(), atol=0)
 
 
+@pytest.mark.parametrize("extreme", [torch.amax, torch.amin])
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_extreme_of_equal_zeros_keeps_their_sign(extreme, zero):
+    result, _ = evaluated(lambda x: 1 / extreme(x), [torch.full((70_000,), zero)], True)
+    assert result.item() == math.copysign(INF, zero)
+
+
 SIZE_READERS = {
     "batchmean": lambda g, p: g * F.kl_div(g, g.abs(), reduction="batchmean"),
     "storage": lambda g, p: g * g.untyped_storage().nbytes(),

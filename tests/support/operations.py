@@ -115,6 +115,8 @@ def torchs_results(case):
         wide = torch.promote_types(results[0].dtype, torch.float32)
         separate = case.given(each.to(wide) for each in case.tensors)._replace(function=_IN_SEPARATE_STEPS[case.name])
         results.append(separate().to(results[0].dtype))
+    if case.name == "erf" and results[0].itemsize == 2:  # Some of torch's loops give 0 for a small number.
+        results.append(case.given(each.double() for each in case.tensors)().to(results[0].dtype))
     return results
 
 
@@ -144,7 +146,9 @@ def agrees(case, got, expected):
         return same
     info, size = torch.finfo(got.dtype), expected.double().abs()
     units = 1 if got.itemsize == 2 else 4
-    if case.name == "pow" and got.dtype == torch.float64:
+    if case.name in ("std", "var"):
+        same |= got.isposinf() & ~expected.isfinite()  # torch's own overflows may end as NaN or -inf.
+    if case.name in ("pow", "linalg_vector_norm") and got.dtype == torch.float64:
         units = units + size.log2().abs().nan_to_num(posinf=0)  # It is exp2(y * log2(x)).
     if case.name in ("dot", "mean", "sum"):
         size = case.given(each.abs() for each in case.tensors)().double()  # torch's own error grows with the terms.

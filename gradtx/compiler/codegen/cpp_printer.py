@@ -139,7 +139,7 @@ class _Printer:
                 before_matrix.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
                 results.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
                 continue
-            # OpenMP's max drops a NaN, so NaNs are summed beside it.
+            # OpenMP's max drops a NaN, so NaNs are summed beside it. Subtracting their 0.0 keeps a -0.0.
             declaration = f"double {total} = {start}, {total}_nan = 0;"
             clauses.append(f"reduction(max:{total}) reduction(+:{total}_nan)" if is_max else f"reduction(+:{total})")
             larger = (
@@ -148,10 +148,10 @@ class _Printer:
             results.append(larger if is_max else f"{total} += {taken};")
             if loop.reduces(node) == "all":
                 before_tile.append(declaration)
-                after_tile.append(f"{partials}[index] = {total} + {total}_nan;")
+                after_tile.append(f"{partials}[index] = {total} - {total}_nan;")
             else:
                 before_row.append(declaration)
-                after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} + {total}_nan;")
+                after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} - {total}_nan;")
         block, block_lines = self._block(body, operands, loads, computed, results, clauses)
 
         def loops(is_usual: bool) -> list[str]:

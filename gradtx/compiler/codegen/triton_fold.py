@@ -21,7 +21,8 @@ while done{w} < depth:
     total{w} += tl.where(is_max & (value{w} == value{w}), 0.0, value{w})
     largest{w} = tl.where(mask{w} & (value{w} > largest{w}), value{w}, largest{w})
     done{w} += {d}
-tl.store(results + j{w}, tl.sum(total{w}, 0) + tl.where(is_max, tl.max(largest{w}, 0), 0.0), mask=j{w} < end)
+sums{w} = tl.sum(total{w}, 0)
+tl.store(results + j{w}, tl.where(is_max, tl.max(largest{w}, 0) - sums{w}, sums{w}), mask=j{w} < end)
 """
 _ONE, _SOME, _MANY = (textwrap.indent(_FOLD_BY_WIDTH.format(w=w, d=_LANES // w), " " * 8) for w in _WIDTHS)
 

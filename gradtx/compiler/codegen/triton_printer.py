@@ -272,9 +272,9 @@ class _Printer:
 
         def combined(lanes: str, axis: int, keep_dims: bool = len(loops.dims) > 1) -> str:
             along = f"{axis}, {keep_dims=}"
-            # tl.max drops a NaN, so NaNs are summed beside it.
+            # tl.max drops a NaN, so NaNs are summed beside it. Subtracting their 0.0 keeps a -0.0.
             nans = f"tl.sum(tl.where({lanes} == {lanes}, 0.0, {lanes}), {along})"
-            return f"tl.max({lanes}, {along}) + {nans}" if is_max else f"tl.sum({lanes}, {along})"
+            return f"tl.max({lanes}, {along}) - {nans}" if is_max else f"tl.sum({lanes}, {along})"
 
         taken = f"{total}_taken"
         root = None if is_max or reduces == "columns" else _float32_root(value, arguments)

@@ -25,7 +25,7 @@ def describe_family(step: StepGraph, index: int) -> str:
 def describe(node: Node) -> str:
     """Such as `%7: float32[0, 1] @1 = mul(%5, %6)`: a value along the axes 0 and 1, for each member of family 1."""
     if isinstance(node, kinds.Store):
-        return f"store {node.target} <- {node.value}"
+        return f"store {' <- '.join(map(repr, node.args))}"
     if isinstance(node, kinds.Call):
         return f"{node} @{node.family} = {_expression(node)}"
     held = "opaque" if node.is_opaque else _dtype(node.dtype) + (str(list(node.axes)) if node.axes else "")

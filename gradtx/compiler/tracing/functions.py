@@ -31,7 +31,7 @@ def power(base: Node, exponent: Node) -> Node:
     size = (is_whole & base.eq(-1)).select(1, size)
     has_no_root = (base < 0) & (base > -math.inf)
     signed = is_whole.select(is_even.select(size, copysign(size, base)), has_no_root.select(math.nan, size))
-    return (exponent.eq(0) | base.eq(1)).select(1, signed)
+    return (exponent.eq(0) | base.eq(1)).select(1, exponent.eq(1).select(base, signed))
 
 
 def power_by_number(base: Node, exponent: Node) -> Node:

@@ -16,6 +16,15 @@ def check_operation(name: str, named: dict[str, Any]) -> None:
         raise Unfusable("takes a whole quotient of 16-bit floats, which torch rounds on the way")
 
 
+def has_shortcuts(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch takes `x ** 0.5` for a square root, and so on."""
+    return dtype != torch.float16 or device.type != "cpu"
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def is_rounded(name: str, argument: str, given: Tensor | float, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether torch rounds this argument of the operation `name` to `dtype` before it computes."""
     is_factor = name in ("mul", "div") and argument == "other"
@@ -25,6 +34,6 @@ def is_rounded(name: str, argument: str, given: Tensor | float, dtype: torch.dty
         return False
     if name in (*_SUMS, "mul", "div"):
         return device.type == "cpu"
-    if name not in _COMPARING and torch.tensor(given, dtype=dtype, device="cpu").item() != given:
+    if name not in _COMPARING and rounded(given, dtype) != given:
         raise Unfusable(f"gives {name} 16-bit floats and a number that they cannot hold")
     return True

@@ -129,7 +129,7 @@ class Recorder(torch_internals.DispatchMode):
             condition, *choices = op.args if name == "where" else (op.args[1], op.args[2], op.args[0])
             return known.node(condition).select(*(self._operand(each, sample.dtype) for each in choices)), dims
         formula = POINTWISE.get(name) or PREDICATES[name]
-        if name == "pow" and not isinstance(op.args[1], Tensor):
+        if name == "pow" and not isinstance(op.args[1], Tensor) and narrow.has_shortcuts(sample.dtype, known.device):
             formula = power_by_number
         if unknown := op.kwargs.keys() - _keywords(formula):
             raise Unfusable(f"uses {name} with {', '.join(sorted(unknown))}")
@@ -144,8 +144,11 @@ class Recorder(torch_internals.DispatchMode):
         def operand(key: str, given: Any) -> Any:
             if dtype not in NARROW or not isinstance(given, Tensor | int | float):
                 return self._operand(given, dtype)
-            is_rounded = narrow.is_rounded(name, key, given, dtype, known.device)
-            return self._operand(given, dtype if is_rounded else torch.float32).to(torch.float32)
+            if not narrow.is_rounded(name, key, given, dtype, known.device):
+                return self._operand(given, torch.float32)
+            if isinstance(given, Tensor):
+                return self._operand(given, dtype).to(torch.float32)
+            return self._operand(narrow.rounded(given, dtype), torch.float32)
 
         operands = {key: operand(key, given) for key, given in named.items()}
         options = {key: operands.pop(key) for key in op.kwargs}

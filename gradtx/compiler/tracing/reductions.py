@@ -49,7 +49,10 @@ class Reducer:
 
     def variance(self, x: Node, correction: float | None) -> Node:
         wide = x.to(torch.float64)
-        deviation = wide - self.sum(wide) / self._count
+        mean = self.sum(wide) / self._count
+        if x.dtype == torch.float64:  # The sum may overflow where the mean does not.
+            mean = absolute(mean).eq(math.inf).select(self.sum(x * 2.0**-64) / self._count * 2.0**64, mean)
+        deviation = wide - mean
         freedom = self._count - (1 if correction is None else correction)
         return self.sum(deviation * deviation) / maximum(freedom, freedom.like(0))
 

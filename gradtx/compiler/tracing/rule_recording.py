@@ -113,6 +113,8 @@ def _record(known: StandIns, invocation: Invocation, number: MakeNumber) -> Resu
         raise _RuleFailed(f"cannot be traced ({error})") from error
     except Exception as error:  # The user's function, or the engine's check of its result.
         raise _RuleFailed(f"cannot be traced ({type(error).__name__}: {error})") from error
+    finally:
+        known.notes.failure = None  # Its traceback would keep the callers' tensors in a cycle.
     replaced = [entry for name, entry in result.state.items() if entry is not invocation.state[name]]
     for tensor in optree.tree_leaves(fields_of(result) | {"state": replaced, "offers": None}):
         known.readable(tensor)
