@@ -33,6 +33,14 @@ def test_page_runs_as_a_script(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_architecture_page_quotes_the_compilers_real_output(capsys):
+    page = ROOT / "docs" / "architecture.md"
+    exec(code_of(page), {})
+    quoted = "".join(re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL)).splitlines()
+    assert len(quoted) > 30
+    assert set(quoted) <= set(capsys.readouterr().out.splitlines())
+
+
 def test_docstring_examples_give_what_they_show():
     found = [
         each.name

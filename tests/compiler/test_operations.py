@@ -52,12 +52,11 @@ def assert_fused_but_for_known_reasons(reasons):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_operations_agree_with_torch_on_special_values(dtype, backend):
-    cases = grid.pointwise_cases(dtype) + grid.reduction_cases(dtype)
-    assert_fused_but_for_known_reasons(check(cases, "cpu", backend))
+    assert_fused_but_for_known_reasons(check(grid.cases_of(dtype), "cpu", backend))
 
 
 def test_grid_has_every_fused_operation():
-    names = {case.name for dtype in DTYPES for case in (*grid.pointwise_cases(dtype), *grid.reduction_cases(dtype))}
+    names = {case.name for dtype in DTYPES for case in grid.cases_of(dtype)}
     # These take no `dim`, or no longer fuse with one. OpInfo has them.
     assert (op_info.ELEMENTWISE | op_info.REDUCING) - names == {"dot", "max", "min"}
 

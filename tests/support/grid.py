@@ -85,10 +85,14 @@ def reduction_cases(dtype):
     return list(filter(is_valid, cases))
 
 
+def cases_of(dtype):
+    return pointwise_cases(dtype) + reduction_cases(dtype)
+
+
 if __name__ == "__main__":
     os.environ["GRADTX_STRICT"] = "1"
     chosen = [
-        case for each in DTYPES for case in pointwise_cases(each) + reduction_cases(each) if case.name in sys.argv
+        case for each in DTYPES for case in cases_of(each) if case.name in sys.argv
     ]
     assert chosen, f"No table of formulas has any of {sys.argv[1:]}."
     print(f"{len(chosen)} cases agree with torch. Not fused: {check(chosen, 'cpu', 'C++') or 'none'}")

@@ -161,7 +161,7 @@ _EITHER_ZERO = ("amax", "amin", "clamp", "clamp_max", "clamp_min", "max", "maxim
 _SUMS = ("dot", "mean", "sum")
 
 
-def check(cases, device, backend, batch=150):
+def check(cases, device, backend, batch=12):
     """Assert that every case gives torch's result. Return the reasons of those that ran through torch, by name."""
     faults, reasons = [], {}
     for start in range(0, len(cases), batch):

@@ -65,7 +65,10 @@ def model(width=5):
 
 
 def whole(tree):
-    return torch.utils._pytree.tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, tree)
+    def gathered(x):
+        return x.int().full_tensor().short() if x.dtype == torch.int16 else x.full_tensor()  # Gloo has no int16.
+
+    return torch.utils._pytree.tree_map_only(DTensor, gathered, tree)
 
 
 def train(net, opt, steps, part=0, parts=1):
