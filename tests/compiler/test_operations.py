@@ -11,9 +11,13 @@ import sys
 import pytest
 import torch
 
+from gradtx.compiler.backends import building
 from gradtx.compiler.codegen import triton_blocks
 from tests.support import grid, op_info
 from tests.support.operations import DTYPES, check
+
+# The interpreter's NumPy warns of special values, and torch of a variance of one element.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore:.*degrees of freedom")
 
 # What the kernels cannot do as torch does, and so leave to it.
 REASONS = "|".join(
@@ -36,6 +40,7 @@ def backend(request, monkeypatch):
             pytest.skip("The CUDA tests run the grid on the device.")
         monkeypatch.setenv("GRADTX_BACKEND", "triton")
         monkeypatch.setattr(triton_blocks, "_REGISTERS", 10**6)  # The interpreter takes far longer over small blocks.
+        monkeypatch.setattr(building, "self_test", lambda *_: None)  # It would take most of the time, and show less.
     return request.param
 
 

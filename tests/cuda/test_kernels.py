@@ -45,7 +45,8 @@ def assert_agree(eager, fast, rtol=1e-4):
         for key, entry in entries.items():
             # A tipped rounding moves a narrow entry by a unit, and a compensation by one of its parameter's.
             units = max(1e-4, 2 * torch.finfo(entry.dtype).eps) if entry.is_floating_point() else 0
-            slack = rtol * param.abs().max().item() if key == "compensation" else units * entry.abs().max().item() / 100
+            largest = (param if key == "compensation" else entry).double().abs().max().item()
+            slack = largest * (rtol if key == "compensation" else units / 100)
             assert_close(got[key], entry, rtol=units, atol=slack)
     assert_close(dict(fast.opt.metrics), dict(eager.opt.metrics), rtol=max(rtol, 1e-3))
 

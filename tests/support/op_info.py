@@ -23,6 +23,9 @@ def flattened(cases):
     """Element-wise calls that differ only in their tensors, as one call on all of their elements."""
     alike = {}
     for case in cases:
+        if case.name == "masked_fill" and len(case.tensors) == 3:  # Its value must stay a scalar.
+            yield case.given([*torch.broadcast_tensors(*case.tensors[:2]), case.tensors[2]])
+            continue
         tensors = [each.flatten() for each in torch.broadcast_tensors(*case.tensors)]
         alike.setdefault(repr(case.given(each[:0] for each in tensors)), (case, []))[1].append(tensors)
     for case, parts in alike.values():

@@ -19,7 +19,7 @@ from gradtx.compiler.ir.nodes import (
     Node,
     Reduce,
 )
-from gradtx.compiler.ir.operations import COMPARISONS, Op
+from gradtx.compiler.ir.operations import COMPARISONS, OPERATIONS, Op
 from gradtx.core.axes import Axes
 
 N = TypeVar("N", bound=Node)
@@ -68,6 +68,9 @@ class Graph:
             return args[0]
         if is_logical and op in (Op.LT, Op.LE):
             args = tuple(arg.to(torch.int32) for arg in args)
+        if len(constants := [arg for arg in args if isinstance(arg, Constant)]) == len(args):
+            result = OPERATIONS[op].torch(*(torch.tensor(each.value, dtype=each.dtype, device="cpu") for each in constants))
+            return self.constant(result.item(), result.dtype)
         return self.add(Elementwise(torch.bool if op in COMPARISONS else args[0].dtype, *_span(args), args, op=op))
 
     def where(self, condition: Node, if_true: Node, if_false: Node) -> Node:
