@@ -79,7 +79,7 @@ def train(name: str, tx: gx.Transform, text: bytes, steps: int, seed: int = 0) -
 def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), resolved="constrained")
+    figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, curve in curves.items():
         axes.plot(list(curve), list(curve.values()), label=name)
