@@ -6,6 +6,7 @@
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -34,6 +35,13 @@ else:
         raise _missing("TorchDispatchMode") from None
 
 __all__ = ["DispatchMode"]
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    """A mode in which new tensors have a device but no data. If it raises, gradtx learns less about a rule."""
+    mode = _attribute(importlib.import_module("torch._subclasses.fake_tensor"), "FakeTensorMode")
+    made: AbstractContextManager[object] = mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return made
 
 
 def schema(operation: object) -> Any:

@@ -37,7 +37,7 @@ def compile_step(
     """
     if native:
         building.check_device(parameters.device)
-    planned = plan(trace(resolved, parameters, parameters.members, inputs, exchange))
+    planned = plan(trace(resolved, parameters, parameters.members, inputs, exchange), collectives.replica_group)
     geometry = geometry_of(planned.step, parameters.group_count)
     with torch.inference_mode(False), torch.no_grad():
         backend = building.build(planned, geometry, parameters.device) if native else TorchBackend()

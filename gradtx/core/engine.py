@@ -15,7 +15,7 @@ from gradtx.core.entries import Coding, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar, working_dtype
-from gradtx.core.placing import SCHEDULE_COUNT, PlacedStage, Route, Steps
+from gradtx.core.placing import PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
 from gradtx.core.resolving import RATE, ResolvedChain, schedule_metric
 from gradtx.core.rules import Entries, Rule
 
@@ -26,6 +26,17 @@ Exchange: TypeAlias = Callable[[list[str], list[Tensor]], list[Tensor]]  # As `S
 
 class StepHooks:
     """The operations of a step that a compiler or a process group must see."""
+
+    leaves_out_closed = False  # Whether rules that nothing would show need not run behind a closed gate.
+
+    def is_false(self, condition: Condition) -> bool:
+        """Whether that is known without waiting for a device."""
+        if condition is None or torch.compiler.is_compiling() or not condition.is_cpu:
+            return False
+        try:
+            return not condition
+        except RuntimeError:  # Under vmap a tensor has no one value.
+            return False
 
     def invoke(self, invocation: Invocation, own: "ParamInFlight | None") -> Result:
         return invocation.run()
@@ -57,6 +68,7 @@ class ParamInFlight:
     hyperparameters: HyperparameterValues
     present: Condition = None
     mask: Condition = None
+    outer_masks: list[Condition] = field(default_factory=list)  # They wait while the update is in another basis.
     offers: Entries = field(default_factory=dict)
     metrics: Entries = field(default_factory=dict)  # By template.
     sealed_by: str | None = None
@@ -73,6 +85,7 @@ class _Scope:
     inputs: Entries
     offers: Entries
     open: Condition = None
+    waits: Condition = None  # The "wait" gates alone.
     own_gates: Condition = None
 
 
@@ -87,6 +100,8 @@ class Step:
         self._skipped = torch.zeros((), dtype=torch.bool, device=device)
         self._schedules: Entries = {}
         self._working: dict[str, Tensor] = {}
+        self._period_counts: dict[PlacedStage | None, Tensor] = {}  # As they stood before the step.
+        self._is_shut = False
 
     def run(self, resolved: ResolvedChain, params: list[ParamInFlight], inputs: Entries) -> None:
         for own in params:
@@ -96,7 +111,10 @@ class Step:
                 own.update = own.update.to(working_dtype(own.param.dtype))
         scope = _Scope(params, dict(inputs), {})
         _offer(scope, {RATE: wide_scalar(1.0, self.device)})
-        self._run_steps(resolved.steps, scope)
+        for position, step in enumerate(resolved.steps):
+            if self.hooks.leaves_out_closed and position >= resolved.observed_length:
+                self._is_shut = self.hooks.is_false(scope.open)
+            self._run_steps([step], scope)
         for own in params:
             if own.update is not None:
                 is_open = _both(_on(scope.open, own), _both(own.present, own.mask))
@@ -119,7 +137,7 @@ class Step:
                 by_label.setdefault(dict(own.route).get(step.number), []).append(own)
             for label, branch in step.branches.items():
                 params = by_label.get(label, [])
-                inner = _Scope(params, dict(scope.inputs), dict(scope.offers), scope.open)
+                inner = _Scope(params, dict(scope.inputs), dict(scope.offers), scope.open, scope.waits)
                 self._run_steps(branch, inner)
                 # To the later stages, a branch whose gate closed has no gradients.
                 for own in params:
@@ -131,15 +149,28 @@ class Step:
             invocation = Invocation(placed.name, placed.schedule_rule, self.device, count, (), {})
             self._schedules = self.hooks.invoke(invocation, None).metrics
             self._report(placed, self._schedules)
+        if placed.counter is placed:
+            shared = self.shared[placed.name]
+            count = self._period_counts[placed] = shared[PERIOD_COUNT]
+            # A guard does not hold this count, or the host could not know when work is due.
+            self.shared[placed.name] = self._held(shared, {PERIOD_COUNT: count + 1}, scope.waits)
         for rule in placed.stage.rules:
             if rule.per_tensor:
-                results = [(own, self._run_on_tensor(placed, rule, scope, own)) for own in scope.params]
+                due = self._due(placed, rule)
+                params = [] if self._is_shut or self.hooks.is_false(due) else scope.params
+                results = [(own, self._run_on_tensor(placed, rule, scope, own, due)) for own in params]
                 self._total(placed, rule, scope, [(own, parts) for own, parts in results if parts])
             else:
                 self._run_once(placed, rule, scope)
         if placed.schedule_rule:
             shared = self.shared[placed.name]
             self.shared[placed.name] = self._held(shared, {SCHEDULE_COUNT: shared[SCHEDULE_COUNT] + 1}, scope.open)
+
+    def _due(self, placed: PlacedStage, rule: Rule) -> Condition:
+        if not rule.is_periodic:
+            return None
+        count = self._period_counts[placed.counter]
+        return (count >= rule.start) & (count % rule.every == rule.start % rule.every)
 
     def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope) -> None:
         state = self.shared.get(placed.name, {})
@@ -156,14 +187,17 @@ class Step:
             if rule.gate == "skip":
                 # A guard behind a closed gate decides nothing.
                 self._skipped = self._skipped | (~result.open if scope.open is None else scope.open & ~result.open)
+            else:
+                scope.waits = _both(scope.waits, result.open)
             scope.open = _both(scope.open, result.open)
             scope.own_gates = _both(scope.own_gates, result.open)
 
     def _run_on_tensor(
-        self, placed: PlacedStage, rule: Rule, scope: _Scope, own: ParamInFlight
+        self, placed: PlacedStage, rule: Rule, scope: _Scope, own: ParamInFlight, due: Condition
     ) -> dict[str, totals.Parts]:
         """Run a rule on one tensor, and return that tensor's parts of the rule's totals."""
         if own.update is None and not rule.always:
+            _change_basis(rule, own)
             return {}
         param = self._working[own.name]
         grad = param.new_zeros(()).expand_as(param) if own.update is None else own.update
@@ -173,6 +207,7 @@ class Step:
         available = {**scope.inputs, **own.offers, **self._reserved(rule, own)}
         keywords = self._keywords(placed, rule, own.hyperparameters, available, param.device)
         present, mask = (None, None) if rule.always else (own.present, own.mask)
+        present = _both(present, due := _on(due, own))
         coding = own.coding(placed)
         invocation = Invocation(placed.name, rule, param.device, state, (grad, param), keywords, own.sealed_by, coding)
         invocation.mask = mask if coding.codec else None
@@ -189,6 +224,9 @@ class Step:
         own.offers.update(result.offers)
         for name, value in result.metrics.items():
             own.metrics[placed.tensor_metrics[name]] = _or_else(present, value, 0.0)
+        if due is not None and result.update is not None:
+            result.update = torch.where(due, result.update, grad)
+        _change_basis(rule, own)
         self._pass_on(rule, own, grad, result)
         if rule.final:
             own.sealed_by = placed.name
@@ -291,6 +329,14 @@ class Step:
                 value = torch.where(scalars[-1] != 0, value, scheduled * (value / schedule.peak))
             values.append(value)
         return tuple(values) if hyperparameter.spec.length else values[0]
+
+
+def _change_basis(rule: Rule, own: ParamInFlight) -> None:
+    if rule.basis == "enter":
+        own.outer_masks.append(own.mask)
+        own.mask = None
+    elif rule.basis == "leave":
+        own.mask = own.outer_masks.pop()
 
 
 def _offer(scope: _Scope, offers: Entries) -> None:

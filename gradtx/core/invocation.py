@@ -53,6 +53,7 @@ class Invocation:
     mask: Tensor | None = None  # Holds the elements of encoded entries.
     watched: list[Entries] = field(default_factory=list)  # For each watched stage, as they are stored.
     watched_codings: list[Coding] = field(default_factory=list)
+    keeps_narrow: bool = False  # Whether a 16-bit update is left for the caller to widen.
 
     def run(self, users_code: Callable[[], AbstractContextManager[object]] = nullcontext) -> Result:
         """Decode, run the rule, hold elements and encode. All of the user's functions run inside `users_code()`."""
@@ -68,7 +69,7 @@ class Invocation:
         for name in rule.offers:
             if name not in values:
                 raise ValueError(f"{self.stage} declares the offer {name!r}, but did not return it.")
-        self._check_devices(output)
+        self._check_devices(output, state)
         new = {name: self._entry(name, entry, state) for name, entry in output.state.items()}
         if self.coding.codec:
             with users_code():
@@ -117,8 +118,10 @@ class Invocation:
                 raise ValueError(f"{self.stage} changed the state's layout: it dropped the entry {name!r}.")
         return Output(returned[0], dict(returned[1]))
 
-    def _check_devices(self, output: Output) -> None:
-        for tensor in (output.update, output.open, *output.state.values(), *output.values.values()):
+    def _check_devices(self, output: Output, given: Entries) -> None:
+        update = None if self.tensors and output.update is self.tensors[0] else output.update
+        changed = [entry for name, entry in output.state.items() if entry is not given.get(name)]
+        for tensor in (update, output.open, *changed, *output.values.values()):
             # torch mixes scalars on the host with any device's tensors.
             if isinstance(tensor, Tensor) and tensor.device != self.device and (tensor.ndim or not tensor.is_cpu):
                 raise ValueError(f"{self.stage} returned a tensor on {tensor.device}, but works on {self.device}.")
@@ -136,12 +139,14 @@ class Invocation:
                 f"{self.stage} broke the updates' structure: it returned shape {tuple(update.shape)} for a "
                 f"parameter of shape {tuple(grad.shape)}."
             )
-        return update.to(grad.dtype)
+        is_narrow = self.keeps_narrow and update.dtype in (torch.bfloat16, torch.float16)
+        return update if is_narrow or update is grad else update.to(grad.dtype)
 
     def _entry(self, name: str, entry: Tensor, state: Entries) -> Tensor:
         if name not in state:
             raise ValueError(f"{self.stage} changed the state's layout: init made no entry {name!r}.")
-        old = state[name]
+        if entry is (old := state[name]):
+            return old
         if not isinstance(entry, Tensor):
             raise TypeError(f"{self.stage} changed the state's layout: {name!r} is {entry!r}, not a tensor.")
         if entry.shape != old.shape or (entry.is_floating_point() and not old.is_floating_point()):

@@ -14,6 +14,7 @@ from gradtx.core.stages import Partition, Stage
 Route: TypeAlias = tuple[tuple[int, str], ...]
 
 SCHEDULE_COUNT = "schedule_count"
+PERIOD_COUNT = "period_count"
 
 
 @dataclass(eq=False)
@@ -27,6 +28,13 @@ class PlacedStage:
     later_inputs: tuple[str, ...] = ()
     watched: list["PlacedStage"] = field(default_factory=list)
     schedule_rule: Rule | None = None
+    counter: "PlacedStage | None" = None  # The stage whose count tells when this one's periodic rules are due.
+    is_rotated: bool = False  # Whether it works in another basis than the parameter's.
+
+    @property
+    def counts(self) -> list[str]:
+        """The shared entries that the engine keeps for it."""
+        return [SCHEDULE_COUNT] * bool(self.schedule_rule) + [PERIOD_COUNT] * (self.counter is self)
 
     def is_on(self, route: Route) -> bool:
         return all(turn in route for turn in self.path)
@@ -34,16 +42,14 @@ class PlacedStage:
     @property
     def joins_tensors(self) -> bool:
         """Whether it has values that belong to all of its tensors together."""
-        return bool(self.schedule_rule) or any(rule.totals or not rule.per_tensor for rule in self.stage.rules)
+        return bool(self.schedule_rule or self.counter) or any(rule.totals or not rule.per_tensor for rule in self.stage.rules)
 
     def initial_shared(self, device: torch.device) -> Entries:
-        if not self.stage.init_shared and not self.schedule_rule:
+        if not self.stage.init_shared and not self.counts:
             return {}
         like = torch.zeros((), dtype=torch.float32, device=device)
         entries = self.stage.init_shared(like, inputs=self.later_inputs) if self.stage.init_shared else {}
-        if self.schedule_rule:
-            entries[SCHEDULE_COUNT] = like.long()
-        return entries
+        return entries | {name: like.long() for name in self.counts}
 
     def initial_metrics(self, params: Iterable[str]) -> list[str]:
         per_tensor = [metric.replace("{}", name, 1) for name in params for metric in self.tensor_metrics.values()]

@@ -12,6 +12,7 @@ from gradtx.core import numbers
 from gradtx.core.hyperparameters import HyperparameterSpec, PlacedHyperparameter, Scalar
 from gradtx.core.limits import MOST_NESTED_PARTITIONS, MOST_STAGES, check_limit
 from gradtx.core.numerics import wide_scalar
+from gradtx.core.ordering import has_gate, observed_length, settle_order
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedPartition, PlacedStage, Route, Steps, along_routes, stages_in
 from gradtx.core.rules import Entries, Output, Rule, once
 from gradtx.core.stages import RESERVED, Item, Partition, Stage
@@ -30,13 +31,14 @@ class ResolvedChain:
         self._name_metrics()
         along_routes(self.steps, _name_hyperparameters, {}, backwards=True)
         self._find_inputs()
-        along_routes(self.steps, _check_order, {})
+        settle_order(self.steps)
+        self.observed_length = observed_length(self.steps)
         self.hyperparameters = [each for placed in self.stages for each in placed.hyperparameters.values()]
         self.shared_hyperparameters = [each for each in self.hyperparameters if each.is_shared]
         self.hyperparameter_names = {name for each in self.hyperparameters for name in (each.key, each.full_name)}
         self.group_row, self.shared_row = numbers.group_row(self.steps), numbers.shared_row(self.steps)
         self.has_totals = any(rule.totals for placed in self.stages for rule in placed.stage.rules)
-        self.gates_elements = any(_has_gate(placed, "elements") for placed in self.stages)
+        self.gates_elements = any(has_gate(placed, "elements") for placed in self.stages)
 
     def route(self, name: str, param: Tensor) -> Route:
         return self.follow(lambda partition: partition.choose(name, param))
@@ -194,18 +196,6 @@ def _name_hyperparameters(placed: PlacedStage, later: dict[str, None]) -> None:
         later[spec.name] = None
 
 
-def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:
-    if _has_gate(placed, "wait") and (gate := earlier.get("element gate")):
-        raise ValueError(
-            f"{gate} gates elements by one call's gradient, but {placed.name} after it spans several calls. "
-            f"Put {gate} after {placed.name}."
-        )
-    if placed.stage.eval_weights and earlier.setdefault("weights", placed.name) != placed.name:
-        raise ValueError(f"{earlier['weights']} and {placed.name} both define the evaluation weights. Keep one.")
-    if _has_gate(placed, "elements"):
-        earlier.setdefault("element gate", placed.name)
-
-
 def schedule_metric(spec: HyperparameterSpec, index: int) -> str:
     return f"schedule/{spec.name}" + (f"[{index}]" if spec.length else "")
 
@@ -221,10 +211,6 @@ def _schedule_rule(hyperparameters: tuple[HyperparameterSpec, ...]) -> Rule | No
         return Output(values={name: schedule.function(count) for name, schedule in schedules.items()})
 
     return evaluate_schedules if schedules else None
-
-
-def _has_gate(placed: PlacedStage, kind: str) -> bool:
-    return any(rule.gate == kind for rule in placed.stage.rules)
 
 
 def _complaint(placed: PlacedStage, rule: Rule, name: str) -> str:

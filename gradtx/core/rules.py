@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
-from gradtx.core.limits import MOST_NAMES, check_limit
+from gradtx.core.limits import MOST_NAMES, check_count, check_limit
 from gradtx.core.totals import PARTS
 
 Entries: TypeAlias = dict[str, Tensor]
@@ -54,6 +54,15 @@ class Rule:
     always: bool = False
     final: bool = False
     hint: str = ""
+    every: int = 1
+    start: int = 0
+    in_buckets: bool = False
+    batch_dims: bool = False
+    basis: str | None = None
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.every > 1 or self.start > 0
 
     def __post_init__(self) -> None:
         declared = (self.required, self.optional, self.offers, self.metrics, self.totals)
@@ -74,6 +83,11 @@ def each_tensor(
     gate: Literal["elements", "tensor"] | None = None,
     always: bool = False,
     final: bool = False,
+    every: int = 1,
+    start: int = 0,
+    in_buckets: bool = False,
+    batch_dims: bool = False,
+    basis: Literal["enter", "leave"] | None = None,
 ) -> Callable[[Function], Rule]:
     """Decorate a rule `(state, grad, param, **keywords)` that runs on each tensor and returns an `Output`.
 
@@ -86,14 +100,28 @@ def each_tensor(
         gate: Whether `Output.open` gates single "elements" or the whole "tensor".
         always: Run for a tensor with no gradient too (it gets zeros), and let no element gate hold the state.
         final: The rule takes the update for the one that is applied, so only a final rule may change it later.
+        every: Run only on steps `start`, `start + every` and so on, counted from 0. On the others the update and the
+            state pass unchanged, and metrics and totals are 0. A skipped step counts, so work that falls on it is left
+            out. A call that `accumulate` holds back does not count. Only rules with the same timing may take its offers.
+        start: See `every`.
+        in_buckets: If the rule runs through torch, each bucket of tensors may be written before the next is computed.
+            That bounds the memory, but an error in a later bucket leaves half a step.
+        batch_dims: The rule treats each matrix in the last two dimensions alone, so it may get any slice of the others.
+        basis: The rule takes the update into another basis, or back. In between, element gates hold nothing.
     """
+    check_count("every", every, 1)
+    check_count("start", start, 0)
+    _check_choice("basis", basis, (None, "enter", "leave"))
+    if (every > 1 or start) and (gate or final or basis):
+        raise ValueError("A rule with every= or start= must leave the other steps alone: it takes no gate, final or basis.")
     _check_choice("gate", gate, (None, "elements", "tensor"))
     for name, kind in (totals or {}).items():
         _check_choice(f"The total {name!r}", kind, tuple(PARTS))
 
     def declare(function: Function) -> Rule:
         keywords = signature_keywords(function, ("state", "grad", "param"))
-        return Rule(function, True, *keywords, names(offers), names(metrics), dict(totals or {}), gate, always, final)
+        declared = names(offers), names(metrics), dict(totals or {}), gate, always, final
+        return Rule(function, True, *keywords, *declared, "", every, start, in_buckets, batch_dims, basis)
 
     return declare
 

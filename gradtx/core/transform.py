@@ -167,7 +167,7 @@ def _check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Ro
         if placed.stage.init and set(names) != set(part.get("params", {})):
             odd = sorted(set(names) ^ set(part.get("params", {})))
             raise ValueError(f"The state of {placed.name} was made for other parameters: {odd} differ.")
-        if (placed.shared_metrics and "metrics" not in part) or (placed.schedule_rule and "shared" not in part):
+        if (placed.shared_metrics and "metrics" not in part) or (placed.counts and "shared" not in part):
             raise ValueError(f"The state lacks the stage {placed.name!r}. Make it with this chain's init.")
 
 

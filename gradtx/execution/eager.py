@@ -20,12 +20,14 @@ from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors
 Writes = list[tuple[Tensor, Tensor]]  # Each a target and a value.
 
 
-class _ExchangingHooks(StepHooks):
-    def __init__(self, exchange: Exchange) -> None:
+class _Hooks(StepHooks):
+    leaves_out_closed = True
+
+    def __init__(self, exchange: Exchange | None) -> None:
         self._exchange = exchange
 
     def exchange(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
-        return self._exchange(operations, values)
+        return self._exchange(operations, values) if self._exchange else values
 
 
 class EagerProgram:
@@ -40,7 +42,7 @@ class EagerProgram:
     ) -> None:
         self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
         self.inputs, self.reason = inputs, reason
-        self._hooks = _ExchangingHooks(exchange) if exchange else StepHooks()
+        self._hooks = _Hooks(exchange)
 
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}

@@ -28,9 +28,9 @@ class Choice(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, compile: bool | None, shard_group: dist.ProcessGroup | None) -> None:
+    def __init__(self, compile: bool | None, shard_group: dist.ProcessGroup | None, replica_group: dist.ProcessGroup | None) -> None:
         self.compile, self.shard_group = compile, shard_group
-        self.collectives = Collectives()
+        self.collectives = Collectives(replica_group)
         self.metrics: Metrics | None = None
         self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
         self._parameters: ParameterSet | None = None

@@ -26,7 +26,8 @@ class Collectives:
     this rank's own times the number of ranks, the difference is an alarm. It is added to the riders of other groups.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, replica_group: dist.ProcessGroup | None = None) -> None:
+        self.replica_group = replica_group  # If the user has named it.
         self._replica_groups: list[dist.ProcessGroup] = []
         self._parameters: ParameterSet | None = None
         self._shared_members: dict[dist.ProcessGroup, list[TrackedParam]] = {}
@@ -106,6 +107,28 @@ class Collectives:
             self._listen(group, digest, rows[:, length:].view(torch.float64).sum(0))
         return rows[:, :length]
 
+    def all_to_all(
+        self, group: dist.ProcessGroup, data: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        """Start to send so many bytes to each rank, in multiples of 8. The function waits for those that arrive."""
+        device, (rider, digest) = data.device, self._rider(group, data.device)
+        if rider is not None:
+            data = torch.cat([part for chunk in data.split(sent) for part in (chunk, rider.view(torch.uint8))])
+        more, outgoing = 0 if rider is None else 8, data.to(self._route(group, device))
+        sizes = [[size + more for size in each] for each in (received, sent)]
+        incoming = outgoing.new_empty(sum(sizes[0]))
+        work = dist.all_to_all_single(incoming, outgoing, *sizes, group=group, async_op=True)
+
+        def arrived() -> Tensor:
+            work.wait()
+            if not more:
+                return incoming.to(device)
+            parts = incoming.to(device).split([each for size in received for each in (size, more)])
+            self._listen(group, digest, torch.cat(parts[1::2]).view(torch.float64).sum(0, keepdim=True))
+            return torch.cat(parts[::2])
+
+        return arrived
+
     def _route(self, group: dist.ProcessGroup, device: torch.device) -> torch.device:
         if (group, device) not in self._routes:
             self._routes[group, device] = _reachable(group, device)
@@ -126,7 +149,9 @@ class Collectives:
         return rider + digest if digest else rider, digest
 
     def _listen(self, group: dist.ProcessGroup, digest: int, sums: Tensor) -> None:
-        self._alarm = (sums - digest * dist.get_world_size(group)).abs() if digest else sums
+        alarm = (sums - digest * dist.get_world_size(group)).abs() if digest else sums
+        # Another may have come while this one was on its way.
+        self._alarm = alarm if self._alarm is None else torch.maximum(self._alarm, alarm)
 
     def _shared_with(self, group: dist.ProcessGroup) -> list[TrackedParam]:
         assert self._parameters is not None
@@ -137,7 +162,7 @@ class Collectives:
             self._shared_members[group] = [
                 each
                 for each in members
-                if (each.shards.mesh in covering if each.shards else group in self._replica_groups)
+                if (each.shards.mesh in covering if each.shards else group in (*self._replica_groups, self.replica_group))
             ]
         return self._shared_members[group]
 

@@ -47,6 +47,11 @@ class TrackedParam(NamedTuple):
     shards: Shards | None
     is_slice: bool  # Of a larger tensor, as FSDP1 shows them.
 
+    def entry(self, position: int) -> tuple[TensorSpec, EntrySpec]:
+        """One of its entries, counted through all stages."""
+        stage, name = [(stage, name) for stage, entries in self.state.items() for name in entries][position]
+        return self.state[stage][name], self.specs[stage][name]
+
 
 @dataclass(frozen=True)
 class ParameterSet:

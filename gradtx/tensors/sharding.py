@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtx import torch_internals
-from gradtx.core.axes import Axes, DimAxes
+from gradtx.core.axes import DimAxes
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -80,31 +80,28 @@ class Shards:
         cuts = tuple((_along(self.placements[dim], 0), self.mesh.size(dim)) for dim in dims)
         return Split(dims, _parts(self.shape[axis], cuts))
 
-    def own_indices(self, axis: int) -> Tensor:
-        split, position = self.split(axis), 0
-        for dim in split.mesh_dims:
-            position = position * self.mesh.size(dim) + self.mesh.get_coordinate()[dim]
-        return split.parts[position]
+    def of_entry(self, dims: DimAxes | None, shape: Sequence[int]) -> "Shards | None":
+        """How a state entry of this shape lies. One that is not made of the axes is split by rows, if it has any."""
+        from torch.distributed.tensor import Replicate, Shard
 
-    def part(self, tensor: Tensor, axes: Axes) -> Tensor:
-        """This rank's part of a whole tensor that has a dimension for each of `axes`."""
-        for dim, axis in enumerate(axes):
-            if self.mesh_dims([axis]):
-                tensor = take(tensor, dim, self.own_indices(axis))
-        return tensor
-
-    def distribute(self, tensor: Any, dims: DimAxes) -> Tensor:
-        """A DTensor that is laid out like the parameter, from a DTensor or from a tensor that every rank has."""
-        from torch.distributed.tensor import Replicate, distribute_tensor
-
-        dim_of = {axes[0]: dim for dim, axes in enumerate(dims) if axes}
+        if dims is None and len(shape) > 1:
+            placements = tuple(each if each.is_replicate() else Shard(0) for each in self.placements)
+            return Shards(self.mesh, placements, tuple(shape))
+        if not (dim_of := {axes[0]: dim for dim, axes in enumerate(dims or ()) if axes}):
+            return None
         placements = tuple(
             Replicate() if each.is_replicate() or each.dim not in dim_of else _along(each, dim_of[each.dim])
             for each in self.placements
         )
-        if is_dtensor(tensor) and tensor.device_mesh == self.mesh and tuple(tensor.placements) == placements:
+        return Shards(self.mesh, placements, tuple(shape))
+
+    def distribute(self, tensor: Any) -> Tensor:
+        """A DTensor that is laid out so, from a DTensor or from a tensor that every rank has."""
+        from torch.distributed.tensor import distribute_tensor
+
+        if is_dtensor(tensor) and tensor.device_mesh == self.mesh and tuple(tensor.placements) == self.placements:
             return tensor  # type: ignore[no-any-return]
-        return distribute_tensor(whole(tensor).detach(), self.mesh, placements, src_data_rank=None)
+        return distribute_tensor(whole(tensor).detach(), self.mesh, self.placements, src_data_rank=None)
 
 
 def take(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:

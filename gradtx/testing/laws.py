@@ -171,6 +171,8 @@ def _check_element_gate(masked: gx.Transform, example: Example) -> None:
             stage, before, after = placed.stage, *(each.get(placed.name, {}).get("params", {}) for each in (old, new))
             if grad is None or grad.numel() < 2 or name not in before or any(rule.always for rule in stage.rules):
                 continue
+            if placed.is_rotated:  # Its elements are not the parameter's.
+                continue
             specs, sizes = stage.describe(grad, before[name]), STAND_IN_SIZES[: grad.ndim]
             # On a stand-in, no entry has an element for each of the gradient's by chance.
             made = stage.describer.initial.made(sizes, grad.dtype)

@@ -52,7 +52,7 @@ def test_at_least_half_of_the_lanes_are_used(model, chain):
 def test_no_fold_is_deep(model, chain):
     backend, workspace = planned(CHAINS[chain], MODELS[model])
     tiling = Tiling(workspace, backend.shares)
-    jobs = [job for each in workspace.plan.rounds for job in tiling.fold_jobs(each, backend.fold_width)]
+    jobs = [job for each in workspace.plan.rounds for _, _, job in tiling.fold_jobs(each, backend.fold_width)]
     turns = [job.depth * min(w for w in triton_fold._WIDTHS if w >= job.end - job.first) / 1024 for job in jobs]
     assert max(turns, default=0) <= 128
 

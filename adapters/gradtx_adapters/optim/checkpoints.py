@@ -147,7 +147,7 @@ def _stateful_stages(resolved: ResolvedChain) -> list[str]:
 
 
 def _has_state(placed: PlacedStage) -> bool:
-    return bool(placed.stage.init or placed.stage.init_shared or placed.schedule_rule)
+    return bool(placed.stage.init or placed.stage.init_shared or placed.counts)
 
 
 def _as_first_listed(resolved: ResolvedChain) -> list[str]:

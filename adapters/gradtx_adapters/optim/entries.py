@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.core.axes import axes_of
 from gradtx.core.engine import State
 from gradtx.core.entries import EntrySpec
 from gradtx.core.placing import PlacedStage, Route
@@ -97,8 +96,8 @@ class EntryMaker:
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:
     """`entry` in its spec's dtype, and sharded like the parameter. It is copied only if something differs."""
     shards = Shards.of(name, param)
-    if shards and spec.dims and axes_of(spec.dims):
-        return _writable(shards.distribute(entry.to(spec.dtype), spec.dims).to(device))
+    if own := shards and shards.of_entry(spec.dims, entry.shape):
+        return _writable(own.distribute(entry.to(spec.dtype)).to(device))
     return _writable(whole(entry).to(device, spec.dtype))
 
 

@@ -39,7 +39,8 @@ class Optimizer(torch.optim.Optimizer):
             back end is missing or fails. `False` is eager.
         kahan: Unless `False`, 16-bit parameters get `kahan()` at the end of the chain.
         replica_group: The ranks that hold the same parameters, over which inputs such as the loss are averaged.
-            `None` is all ranks, or the mesh of DTensors. `False` is this rank alone.
+            `None` is all ranks, or the mesh of DTensors. `False` is this rank alone. A group that is given here also
+            shares the work of matrix rules on plain tensors, so its ranks must have equal gradients.
         shard_group: The ranks that hold different parameters in plain tensors, over which norms are summed.
 
     >>> model = torch.nn.Linear(2, 1)
@@ -93,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
         self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
-        self._stepper = Stepper(self._compile, self._ranks.shard_group)
+        self._stepper = Stepper(self._compile, self._ranks.shard_group, self._ranks.replica_group or None)
         torch_internals.set_unscales(self, bool(self._resolved.inputs))
 
     @property  # type: ignore[override]

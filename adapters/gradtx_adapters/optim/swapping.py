@@ -10,7 +10,7 @@ from gradtx.core.entries import Coding
 from gradtx.core.placing import PlacedStage
 from gradtx.core.transform import eval_weights
 from gradtx.tensors.memory import plain, require_memory
-from gradtx.tensors.sharding import is_dtensor, local
+from gradtx.tensors.sharding import is_dtensor, local, whole
 from gradtx.torch_internals import distributed_modules
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
@@ -59,7 +59,9 @@ def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[PlacedStag
 def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
     kept, state = maker.kept(own.name, own.route, own.param), holdings.state[own.param]
     kept = {key: each for key, each in kept.items() if each.placed is placed}
-    entries = {each.name: local(state[key]) for key, each in kept.items()}
+    # An opaque entry has no part that goes with this rank's part of the weights.
+    entries = {each.name: (whole if each.spec.dims is None else local)(state[key]) for key, each in kept.items()}
+    entries = {name: entry.to(training.device) for name, entry in entries.items()}
     coding = Coding(placed.stage.codec, {each.name: each.spec for each in kept.values()})
     return eval_weights(placed, entries, coding, plain(training), holdings.groups[own.group])
 

@@ -4,6 +4,7 @@ It is the reference that new kernels are tested against, and it steps sharded pa
 """
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -23,6 +24,7 @@ from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.backend import Backend, Launches
+from gradtx.compiler.runtime.evaluating import evaluate
 from gradtx.compiler.runtime.workspace import Workspace
 
 
@@ -31,12 +33,19 @@ class TorchBackend(Backend):
     works_on_addresses = False
 
     def launches(self, workspace: Workspace) -> Launches:
-        return {kernel: [partial(run_kernel, kernel, workspace)] for kernel in workspace.plan.kernels}
+        plan, launches = workspace.plan, Launches()
+        for kernel in plan.kernels:
+            if not isinstance(kernel, TileKernel) or kernel not in plan.streamed:
+                launches[kernel, None] = [partial(run_kernel, kernel, workspace)]
+                continue
+            for bucket in (bucket for bucket in plan.buckets if bucket.family == kernel.family):
+                launches[kernel, bucket] = [partial(_run_tiles, kernel, workspace, bucket.members)]
+        return launches
 
 
 def run_kernel(kernel: Kernel, workspace: Workspace) -> None:
     if isinstance(kernel, TileKernel):
-        _run_tiles(kernel, workspace)
+        _run_tiles(kernel, workspace, range(len(workspace.extents[kernel.family])))
     else:
         _run_scalars(kernel, workspace)
 
@@ -44,7 +53,7 @@ def run_kernel(kernel: Kernel, workspace: Workspace) -> None:
 def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
     for family, body in kernel.bodies.items():
         count = len(workspace.extents[family])
-        values = _evaluate(body, {node: workspace.member_scalars(node) for node in body.loads}, workspace.device, [])
+        values = evaluate(body, {node: workspace.member_scalars(node) for node in body.loads}, workspace.device, [])
         for target, value in body.stores:
             if isinstance(target.whole, External):
                 for member, each in enumerate(values[value].expand(count)):
@@ -55,16 +64,17 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
             workspace.scalars[node].copy_(_reduce(node, values[value].expand(count), [0]))
 
 
-def _run_tiles(kernel: TileKernel, workspace: Workspace) -> None:
+def _run_tiles(kernel: TileKernel, workspace: Workspace, members: Iterable[int]) -> None:
     axes = kernel.loop.axes
-    for member, extent in enumerate(workspace.extents[kernel.family]):
+    for member in members:
+        extent = workspace.extents[kernel.family][member]
         body = kernel.body if workspace.has_gradient(kernel.family, member) else kernel.absent
         shape = [extent[axis] for axis in axes]
         loaded = {
             node: workspace.read(node, member).view([extent[axis] if axis in node.axes else 1 for axis in axes])
             for node in body.loads
         }
-        values = _evaluate(body, loaded, workspace.device, shape)
+        values = evaluate(body, loaded, workspace.device, shape)
         for node, value in body.reductions:
             dims = [position for position, axis in enumerate(axes) if axis not in node.axes]
             workspace.read(node, member).copy_(_reduce(node, values[value].expand(shape), dims))
@@ -72,26 +82,6 @@ def _run_tiles(kernel: TileKernel, workspace: Workspace) -> None:
         results = [values[value].clone() if value in loaded else values[value] for _, value in body.stores]
         for (target, _), result in zip(body.stores, results, strict=True):
             workspace.read(target, member).copy_(result)
-
-
-def _evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shape: list[int]) -> dict[Node, Tensor]:
-    values = dict(loaded)
-    for node, args in body.computed:
-        given = [values[arg] for arg in args]
-        if isinstance(node, Constant):
-            wide = torch.float64 if node.dtype.is_floating_point else node.dtype
-            values[node] = torch.full((), node.value, dtype=wide, device=device).to(node.dtype)
-        elif isinstance(node, Index):
-            (block, offset, stride), count = node.part, math.prod(shape)
-            values[node] = (torch.arange(count, device=device).view(shape) + block * count) * stride + offset
-        elif isinstance(node, Cast | Bitcast):
-            values[node] = (
-                given[0].to(node.dtype, copy=True) if isinstance(node, Cast) else given[0].clone().view(node.dtype)
-            )
-        else:
-            assert isinstance(node, Elementwise)
-            values[node] = OPERATIONS[node.op].torch(*given)
-    return values
 
 
 def _reduce(node: Reduction, value: Tensor, dims: list[int]) -> Tensor:

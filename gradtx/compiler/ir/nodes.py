@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.operations import Op
-from gradtx.core.axes import Axes, DimAxes
+from gradtx.core.axes import Axes, DimAxes, Shape
 
 if TYPE_CHECKING:
     from gradtx.compiler.ir.graph import Graph
@@ -25,6 +25,11 @@ Combination: TypeAlias = Literal["sum", "max"]
 SHARED = 0
 NARROW = (torch.bfloat16, torch.float16)  # They are only stored, selected and converted.
 DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int16, torch.int32, torch.int64)
+
+
+class Called(Protocol):
+    def __call__(self, tensors: list[Tensor], /, *, device: torch.device, shapes: tuple[Shape, Shape]) -> list[Tensor]:
+        """`shapes` are the member's own, and that of the slice of it that the tensors belong to."""
 
 
 class Part(NamedTuple):
@@ -67,6 +72,13 @@ class Node:
     @property
     def part(self) -> Part:
         return self.which if isinstance(self, PartOf | Index) else Part()
+
+    @property
+    def entry(self) -> int | None:
+        """For an opaque node, the position of the state entry that it is a value of. An offer has none."""
+        if isinstance(self, StateEntry | CallResult):
+            return self.position if isinstance(self, StateEntry) else self.replaces
+        return self.args[2].entry if self.applies(Op.WHERE) else None
 
     def applies(self, op: Op) -> bool:
         return isinstance(self, Elementwise) and self.op is op
@@ -254,6 +266,7 @@ class Total(Reduction):
 @dataclass(eq=False, repr=False, kw_only=True)
 class CallResult(Stored):
     position: int
+    replaces: int | None = None  # The position of the state entry of which it is the new value.
 
 
 # Nodes that have effects, or are only written.
@@ -263,11 +276,15 @@ class CallResult(Stored):
 class Call(Node):
     """Work that runs through torch between the kernels, once for each member."""
 
-    function: Callable[[list[Tensor], torch.device], list[Tensor]]
+    function: Called
     inputs: tuple[DimAxes | None, ...]  # None for an opaque tensor.
     outputs: tuple[DimAxes | None, ...]
     stage: str | None = None  # None for an exchange between ranks, which cannot fail on bad input.
     reason: str = ""  # Why the stage's rule is not fused. It completes "it ...".
+    # What the rule has declared:
+    in_buckets: bool = False
+    batch_dims: bool = False
+    is_periodic: bool = False
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -3,15 +3,19 @@
 A round ends at the reductions and the calls through torch that the next one waits for. Each kernel recomputes the
 element-wise values it needs, so nothing tensor-sized is kept between rounds. Parameters and state are written
 after every call and every other read of them, which is why a step that raises has changed nothing.
+
+The exception is a rule that allows it. The rounds from its call to the writes are then streamed: they run for one
+bucket of members after another.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.distributed as dist
 
 from gradtx.compiler.ir.graph import reachable
 from gradtx.compiler.ir.nodes import (
@@ -31,6 +35,8 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.bodies import Body, Write, body_of
+from gradtx.compiler.planning.buckets import Bucket, buckets_of
+from gradtx.compiler.planning.conditions import conditions_of_calls
 from gradtx.core.axes import Axes
 
 # The scalars of up to so many families take one launch. More get a kernel each, so that equal ones are built once.
@@ -80,6 +86,8 @@ class Round:
     kernels: list[Kernel] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)  # Folded after the kernels.
     calls: list[Call] = field(default_factory=list)
+    is_streamed: bool = False
+    is_writing: bool = False
 
     @property
     def calls_a_rule(self) -> bool:
@@ -93,6 +101,30 @@ class Plan:
     opaque_stores: list[Write]
     needed_when_absent: set[Node]
     without_gradient: Callable[[Node], Node]
+    conditions: dict[Call, tuple[Node, ...]]  # A call is left out where one of these is false.
+    buckets: list[Bucket]
+    late: set[Node]  # The streamed calls, and all that comes of them.
+
+    @cached_property
+    def streamed_families(self) -> set[int]:
+        return {node.family for node in self.late if isinstance(node, Call) and node.stage}
+
+    def bucket_of(self, work: Kernel | Reduction, member: int) -> Bucket | None:
+        """The bucket with which a kernel or a fold runs for this member, unless it runs for all members at once."""
+        return self._buckets[work.family, member] if work in self.streamed and not isinstance(work, ScalarKernel) else None
+
+    @cached_property
+    def streamed(self) -> set[Kernel | Reduction]:
+        rounds = [each for each in self.rounds if each.is_streamed]
+        tiles = [kernel for each in rounds for kernel in each.kernels if isinstance(kernel, TileKernel)]
+        # Only metrics need the reductions that go with the writes, so those are folded together at the end.
+        folds = [node for each in rounds if not each.is_writing for node in each.reductions]
+        work: list[TileKernel | Reduction] = [*tiles, *folds]
+        return {each for each in work if each.family in self.streamed_families}
+
+    @cached_property
+    def _buckets(self) -> dict[tuple[int, int], Bucket]:
+        return {(bucket.family, member): bucket for bucket in self.buckets for member in bucket.members}
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -107,8 +139,9 @@ def bodies(kernel: Kernel) -> list[Body]:
     return [kernel.body, kernel.absent] if isinstance(kernel, TileKernel) else list(kernel.bodies.values())
 
 
-def plan(step: StepGraph) -> Plan:
-    return _Planner(step).plan()
+def plan(step: StepGraph, replicas: dist.ProcessGroup | None = None) -> Plan:
+    """`replicas` are ranks that hold the same plain tensors, and share the work of calls."""
+    return _Planner(step).plan(replicas)
 
 
 @dataclass
@@ -125,20 +158,26 @@ class _Planner:
         for node in self.nodes:  # In this order, no call recurses deeply.
             self.without_gradient(node)
         self.needed = self._needed_when_absent()
+        self.conditions = conditions_of_calls(self.nodes)
+        self.late = self._late()
         self.levels, self.write_level = self._levels()
         # Keyed by (level, whether it writes parameters or state, family, axes).
         self.work: dict[tuple[int, bool, int, Axes], _Work] = defaultdict(_Work)
         self.temporaries: dict[Node, int] = {}
 
-    def plan(self) -> Plan:
-        rounds = [Round() for _ in range(max(self.write_level, *self.levels.values()) + 1)]
+    def plan(self, replicas: dist.ProcessGroup | None) -> Plan:
+        first_streamed = min((self.levels[node] for node in self.late), default=self.write_level + 1)
+        rounds = [
+            Round(is_streamed=first_streamed <= level <= self.write_level, is_writing=level == self.write_level)
+            for level in range(max(self.write_level, *self.levels.values()) + 1)
+        ]
         commit: dict[int, list[Write]] = defaultdict(list)
         opaque_stores = []
         for node in self.nodes:
             level = self.levels[node]
             if isinstance(node, Call):
                 rounds[level].calls.append(node)
-                self._keep(node.args, level)
+                self._keep(self._inputs(node), level)
             elif isinstance(node, Total):
                 rounds[level - 1].reductions.append(node)
                 self.work[level - 1, False, node.of_family, ()].reductions.append(node)
@@ -164,8 +203,26 @@ class _Planner:
             each.kernels = self._kernels(level)
         copies = {family: Body([value for _, value in stores], [], stores, []) for family, stores in commit.items()}
         rounds[-1].kernels += _packed(copies)
-        rounds = [each for each in rounds if each.kernels or each.calls]
-        return Plan(self.step, rounds, opaque_stores, self.needed, self.without_gradient)
+        rounds = [each for each in rounds if each.kernels or each.calls or each.is_writing]
+        buckets = buckets_of(self.step, list(self.conditions), replicas)
+        return Plan(
+            self.step, rounds, opaque_stores, self.needed, self.without_gradient, self.conditions, buckets, self.late
+        )
+
+    def _inputs(self, node: Node) -> tuple[Node, ...]:
+        return node.args + self.conditions.get(node, ()) if isinstance(node, Call) else node.args
+
+    def _late(self) -> set[Node]:
+        """Nothing, if some bucket would have to wait for all the others, or a rule might fail after a write."""
+        late: set[Node] = set()
+        for node in self.nodes:
+            if (isinstance(node, Call) and node.in_buckets) or not late.isdisjoint(self._inputs(node)):
+                late.add(node)
+        calls = [node for node in late if isinstance(node, Call) and node.stage]
+        writes = [node for node in self.step.writes if not isinstance(node.target, Metric)]
+        needed = reachable([*writes, *calls, *(node for node in late if isinstance(node, Reduce))], self._inputs)
+        spans_members = any(node.family == SHARED and node in late for node in needed)
+        return late if all(call.in_buckets for call in calls) and not spans_members else set()
 
     def _levels(self) -> tuple[dict[Node, int], int]:
         """The first round that can use each node, and the round that writes."""
@@ -173,20 +230,26 @@ class _Planner:
         waits = [node.args[0] for node in self.nodes if isinstance(node, Reduce)]
         waited_for = set(reachable([*state_writes, *waits, *(node for node in self.nodes if isinstance(node, Call))]))
 
-        def assign(metrics_level: int) -> dict[Node, int]:
+        def assign(metrics_level: int, streamed_level: int) -> dict[Node, int]:
             levels: dict[Node, int] = {}
             for node in self.nodes:
-                level = max((levels[arg] for arg in node.args), default=0)
+                level = max((levels[arg] for arg in self._inputs(node)), default=0)
+                if node in self.late:
+                    level = max(level, streamed_level)
                 if isinstance(node, Reduce) and node not in waited_for:
                     level = max(level, metrics_level)
                 levels[node] = level + (isinstance(node, Reduce | Total | CallResult))
             return levels
 
-        earliest = assign(0)
+        earliest = assign(0, 0)
+        # Streaming starts once all that spans the members, and every other call, is done.
+        early = [earliest[node] + isinstance(node, Call) for node in waited_for - self.late]
+        streamed_level = max(early, default=0)
+        earliest = assign(0, streamed_level)
         after_calls = [earliest[node] + 1 for node in self.nodes if isinstance(node, Call) and node.stage]
         write_level = max([0, *after_calls, *(earliest[node] for node in (*state_writes, *waits))])
         # Reductions that only metrics need ride along with the writes, which read those tensors anyway.
-        return assign(write_level), write_level
+        return assign(write_level, streamed_level), write_level
 
     def _keep(self, nodes: Iterable[Node], level: int) -> None:
         """Have these values in memory by the end of a round."""

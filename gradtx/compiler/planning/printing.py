@@ -11,12 +11,16 @@ from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel
 def print_plan(plan: Plan) -> str:
     lines = [describe_family(plan.step, index) for index in range(len(plan.step.families))]
     for number, each in enumerate(plan.rounds, 1):
-        lines += ["", f"round {number}"]
+        lines += ["", f"round {number}" + ", a bucket at a time" * each.is_streamed]
         lines += [line for kernel in each.kernels for line in _kernel(kernel)]
         lines += [f"  fold {_listed(each.reductions)}"] * bool(each.reductions)
-        lines += [f"  torch: {describe(call)}" for call in each.calls]
+        lines += [f"  torch: {describe(call)}{_only_if(plan.conditions.get(call, ()))}" for call in each.calls]
     lines += [f"  torch: copy {target} <- {value}" for target, value in plan.opaque_stores]
     return "\n".join(lines)
+
+
+def _only_if(conditions: tuple[Node, ...]) -> str:
+    return f"; only if {_listed(conditions)}" if conditions else ""
 
 
 def _kernel(kernel: Kernel) -> list[str]:

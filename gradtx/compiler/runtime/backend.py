@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.codegen.printing import Extents, Printed
+from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Kernel, Plan, Round, TileKernel
 from gradtx.compiler.runtime.tiling import Share, Tiling, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
 
 Launch: TypeAlias = Callable[[], object]
-Launches: TypeAlias = dict[Kernel | Round, list[Launch]]  # For each kernel, and for the fold that ends each round.
+# For each kernel, and for the fold that ends each round. What is streamed has them for each bucket.
+Launches: TypeAlias = dict[tuple[Kernel | Round, Bucket | None], list[Launch]]
 
 
 class BackendError(RuntimeError):
@@ -47,9 +50,11 @@ class NativeBackend(Backend):
                 continue
             sizes = loop_extents(kernel, geometry[kernel.family].extents)
             for block, members in self.blocks(kernel, sizes).items():
-                tiles = tuple((member, self.tile(kernel, block, sizes[member])) for member in members)
-                self.shares.append(Share(kernel, block, tiles))
-        self.printed = {(kernel, block): self.print_kernel(kernel, block) for kernel, block, _ in self.shares}
+                by_bucket = defaultdict(list)
+                for member in members:
+                    by_bucket[plan.bucket_of(kernel, member)].append((member, self.tile(kernel, block, sizes[member])))
+                self.shares += [Share(kernel, block, tuple(tiles)) for tiles in by_bucket.values()]
+        self.printed = {key: self.print_kernel(*key) for key in dict.fromkeys(share[:2] for share in self.shares)}
         self.build(list(self.printed.values()))
 
     @abstractmethod
@@ -90,20 +95,25 @@ class NativeBackend(Backend):
         return 1
 
     def launches(self, workspace: Workspace, shares: list[Share] | None = None) -> Launches:
+        """Other `shares` than its own are for other members than the plan's, so they are in no bucket."""
+        bucket_of = (lambda *_: None) if shares else workspace.plan.bucket_of
         shares = shares or self.shares
         tiling = Tiling(workspace, shares)
         launches: Launches = {}
-        for index, (kernel, block, _) in enumerate(shares):
-            printed = self.printed[kernel, block]
+        for index, (kernel, block, tiles) in enumerate(shares):
+            printed, bucket = self.printed[kernel, block], None
             args = workspace.upload([tiling.address(operand, index) for operand in printed.operands], torch.int64)
             if isinstance(kernel, TileKernel):
                 copies = math.prod(workspace.plan.step.families[kernel.family].unrolled.values())
-                count, elements = tiling.count(index), copies * sum(workspace.sizes(kernel.family, kernel.loop.axes))
+                count, elements, bucket = tiling.count(index), copies * tiling.elements(index), bucket_of(kernel, tiles[0][0])
             else:
                 count, elements = self.programs(max(len(workspace.extents[family]) for family in kernel.bodies)), 0
-            launches.setdefault(kernel, []).append(self.launcher(printed, args, count, elements))
+            launches.setdefault((kernel, bucket), []).append(self.launcher(printed, args, count, elements))
         for each in workspace.plan.rounds:
-            if jobs := tiling.fold_jobs(each, self.fold_width):
+            by_bucket = defaultdict(list)
+            for node, member, job in tiling.fold_jobs(each, self.fold_width):
+                by_bucket[bucket_of(node, member)].append(job)
+            for bucket, jobs in by_bucket.items():
                 partials = sum(job.depth * (job.end - job.first) for job in jobs)
-                launches[each] = [self.launcher(None, workspace.upload(jobs, torch.int64), len(jobs), partials)]
+                launches[each, bucket] = [self.launcher(None, workspace.upload(jobs, torch.int64), len(jobs), partials)]
         return launches

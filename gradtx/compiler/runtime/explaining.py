@@ -7,13 +7,15 @@ from gradtx.compiler.ir.nodes import (
     Parameter,
     StateEntry,
 )
+from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.backend import Backend
-from gradtx.compiler.runtime.workspace import Workspace
+from gradtx.compiler.runtime.torch_calls import TorchCalls
 
 
-def explain(workspace: Workspace, backend: Backend, launches: int, collectives: int, copied: list[str]) -> str:
-    plan = workspace.plan
+def explain(calls: TorchCalls, backend: Backend, launches: int, collectives: int, copied: list[str]) -> str:
+    """`collectives` are those beside the calls' own."""
+    workspace, plan = calls.workspace, calls.plan
     families = plan.step.families
     elements = sum(
         sum(workspace.sizes(index, tuple(range(len(families[index].sizes))))) for index in range(1, len(families))
@@ -47,9 +49,37 @@ def explain(workspace: Workspace, backend: Backend, launches: int, collectives: 
         f"{len(plan.step.members)} tensors, {elements:,} elements, {launches} kernels a step"
     )
     total = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
-    notes = [f"Collectives: {collectives}"] * bool(collectives)
+    notes = [*_collectives(calls, collectives), *_buckets(calls)]
     notes += [f"Slower than it could be, because {backend.shortcoming}"] * bool(backend.shortcoming)
     return "\n".join([head, *lines, total, *notes, *_fallbacks(plan, copied)])
+
+
+def _collectives(calls: TorchCalls, count: int) -> list[str]:
+    counts = {False: count, True: 0}
+    for (call, _), transfer in calls.transfers.items():
+        counts[call.is_periodic] += transfer.collective_count
+    periodic = f", and up to {counts[True]} more when periodic rules are due" * bool(counts[True])
+    return [f"Collectives: {counts[False]}{periodic}"] * any(counts.values())
+
+
+def _buckets(calls: TorchCalls) -> list[str]:
+    plan, lines = calls.plan, []
+    by_stage: dict[str | None, dict[Bucket, None]] = {}
+    for call in (call for call in plan.conditions if call.family != SHARED):
+        by_stage.setdefault(call.stage, {}).update((each, None) for each in plan.buckets if each.family == call.family)
+    for stage, buckets in by_stage.items():
+        own = [call for call in plan.conditions if call.stage == stage]
+        traits = [f"{sum(len(each.members) for each in buckets)} tensors in {len(buckets)} buckets"]
+        if any(each.team.hops for each in buckets):
+            traits.append(f"this rank computes {sum(each.owners.count(each.team.position) for each in buckets)}")
+        if plan.late.issuperset(own):
+            traits.append("each bucket is written before the next")
+        elif any(call.in_buckets for call in own):
+            traits.append("all results are kept until the end, because a rule needs them all or lacks in_buckets=True")
+        reasons = [reason for call in own if (reason := calls.batchers[call].why_not)]
+        traits += [f"one tensor at a time, because of: {reason}" for reason in reasons[:1]]
+        lines.append(f"Buckets of {stage}: {'; '.join(traits)}")
+    return lines
 
 
 def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:

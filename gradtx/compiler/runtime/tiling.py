@@ -56,6 +56,8 @@ class Tiling:
         self._counts: list[dict[int, int]] = []  # For each share, the number of tiles of each member.
         self._shares = shares
         shapes: dict[Reduction, dict[int, _Partials]] = {}
+        kernels = {share.kernel for share in shares if isinstance(share.kernel, TileKernel)}
+        self._sizes = {kernel: loop_extents(kernel, workspace.extents[kernel.family]) for kernel in kernels}
         for kernel, _, tiles in shares:
             self._counts.append({})
             if isinstance(kernel, ScalarKernel):
@@ -64,7 +66,7 @@ class Tiling:
                         node: {0: _Partials(1, len(workspace.extents[family]), 1)} for node, _ in body.reductions
                     }
                 continue
-            sizes = loop_extents(kernel, workspace.extents[kernel.family])
+            sizes = self._sizes[kernel]
             for member, tile in tiles:
                 grid = tile_grid(sizes[member], tile)
                 self._counts[-1][member] = math.prod(grid)
@@ -77,32 +79,47 @@ class Tiling:
             cuts.setdefault((share.tiles, *counts.values()), len(cuts))
             for share, counts in zip(shares, self._counts, strict=True)
         ]
+        # A member is in one share of a kernel, so one table of members can serve all its shares.
+        self._shares_of: dict[Kernel, list[int]] = {}
+        for index, share in enumerate(shares):
+            self._shares_of.setdefault(share.kernel, []).append(index)
+        self._kernel_cuts = {
+            kernel: cuts.setdefault(tuple(self._cuts[each] for each in own), len(cuts))
+            for kernel, own in self._shares_of.items()
+        }
         self._tables: dict[object, Tensor] = {}
 
     def count(self, share: int) -> int:
         return sum(self._counts[share].values())
+
+    def elements(self, share: int) -> int:
+        kernel, _, tiles = self._shares[share]
+        assert isinstance(kernel, TileKernel)
+        return sum(math.prod(self._sizes[kernel][member]) for member, _ in tiles)
 
     def address(self, operand: Node | Table, share: int) -> int:
         if isinstance(operand, Node) or operand.kind == "present":
             return self.workspace.address(operand if isinstance(operand, Node) else operand.family)
         if isinstance(operand.detail, Total):
             return self._partials[operand.detail][0][0]
-        key = operand, self._cuts[share] if operand.kind.startswith("tile") else None
+        cut = self._cuts[share] if operand.kind == "tile_member" else self._kernel_cuts[self._shares[share].kernel]
+        key = operand, cut if operand.kind.startswith("tile") else None
         if key not in self._tables:
             self._tables[key] = self._table(operand, share)
             self.workspace.kept.append(self._tables[key])
         return self._tables[key].data_ptr()
 
-    def fold_jobs(self, each: Round, width: Callable[[int, int], int]) -> list[FoldJob]:
-        """`width` gives the most results of one job, from their number and the depth."""
-        return [job for node in each.reductions if node in self._partials for job in self._jobs(node, width)]
+    def fold_jobs(self, each: Round, width: Callable[[int, int], int]) -> list[tuple[Reduction, int, FoldJob]]:
+        """Each with its reduction and member. `width` gives the most results of one job, from their number and the depth."""
+        return [(node, *job) for node in each.reductions if node in self._partials for job in self._jobs(node, width)]
 
-    def _jobs(self, node: Reduction, width: Callable[[int, int], int]) -> Iterator[FoldJob]:
-        for (address, (outer, depth, inner)), results in zip(self._partials[node], self._results(node), strict=True):
+    def _jobs(self, node: Reduction, width: Callable[[int, int], int]) -> Iterator[tuple[int, FoldJob]]:
+        places = zip(self._partials[node], self._results(node), strict=True)
+        for member, ((address, (outer, depth, inner)), results) in enumerate(places):
             count = outer * inner
             for first in range(0, count, width(count, depth)) if count and depth != 1 else ():
                 end = min(count, first + width(count, depth))
-                yield FoldJob(address, results, depth, inner, first, end, node.combination == "max")
+                yield member, FoldJob(address, results, depth, inner, first, end, node.combination == "max")
 
     def _results(self, node: Reduction) -> list[int]:
         start = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
@@ -128,12 +145,11 @@ class Tiling:
             )
             return members.repeat_interleave(repeats).to(self.workspace.device)
         if table.kind.startswith("tile"):
-            firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
-            sizes = (
-                {member: tile[table.detail] for member, tile in self._shares[share].tiles}
-                if isinstance(table.detail, int)
-                else firsts
-            )
+            sizes: dict[int, int] = {}
+            for index in self._shares_of[self._shares[share].kernel]:
+                firsts = itertools.accumulate(self._counts[index].values(), initial=0)
+                for (member, tile), first in zip(self._shares[index].tiles, firsts, strict=False):
+                    sizes[member] = tile[table.detail] if isinstance(table.detail, int) else first
             values = [sizes.get(member, 0) for member in range(len(geometry.extents))]
         elif isinstance(table.detail, Reduction):
             values = [address for address, _ in self._partials[table.detail]]

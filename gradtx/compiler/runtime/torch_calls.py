@@ -1,197 +1,221 @@
-"""Runs the stages that are not fused through torch, between the kernels, on whole tensors."""
+"""Runs the rules that are not fused through torch, between the kernels, on a bucket of whole tensors at a time."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import (
-    SHARED,
-    Call,
-    CallResult,
-    Node,
-    Parameter,
-    StateEntry,
-    Stored,
-)
+from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, Node, Number, Stored
 from gradtx.compiler.ir.operations import Op
+from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Round, bodies
+from gradtx.compiler.runtime.batching import Argument, Batcher
+from gradtx.compiler.runtime.gates import Gates
 from gradtx.compiler.runtime.operands import Operands
+from gradtx.compiler.runtime.transfers import ByMember, Transfer
 from gradtx.compiler.runtime.workspace import Workspace
-from gradtx.core.axes import Axes, DimAxes, axes_of, full_dims, shape_of
+from gradtx.core.axes import DimAxes, Shape, shape_of
 from gradtx.tensors.collectives import Collectives
-from gradtx.tensors.gathering import Piece, gather
 from gradtx.tensors.memory import is_addressed, is_freed, materialized
-from gradtx.tensors.parameters import TrackedParam
-from gradtx.tensors.sharding import Shards
-
-_GATHERED_ELEMENTS = 1 << 24  # Sharded members are gathered together, up to this size.
+from gradtx.tensors.sharding import local
 
 
 class TorchCalls:
     def __init__(self, workspace: Workspace, operands: Operands, collectives: Collectives) -> None:
         self.workspace, self.plan, self._operands, self._collectives = workspace, workspace.plan, operands, collectives
         self.written: Sequence[Tensor] = ()  # During a step.
-        self._batches = {call: self._batches_of(call.family) for call in self.plan.calls}
-        self._results = {
-            call: [node for node in workspace.nodes if isinstance(node, CallResult) and node.args[0] is call]
-            for call in self.plan.calls
+        self.gates = Gates(workspace)
+        self.batchers = {call: Batcher() for call in self.plan.conditions}
+        self._results: dict[Node, list[CallResult]] = defaultdict(list)
+        for node in self.plan.step.nodes():
+            if isinstance(node, CallResult) and (node.is_opaque or node in workspace.node_set):
+                self._results[node.args[0]].append(node)
+        self._members = list(map(self.plan.step.members_of, range(len(self.plan.step.families))))
+        self.transfers = {
+            (call, bucket): Transfer(call, self._results[call], bucket, self._members[call.family][bucket.members[0]])
+            for call in self.plan.conditions
+            for bucket in self.plan.buckets
+            if bucket.family == call.family and bucket.team.hops
         }
-        self._outputs: dict[tuple[Node, int], list[Tensor | None]] = {}
-        self._bound: list[Node] = []
-        self._nothing = torch.empty(0, device=workspace.device)
+        self._started: dict[tuple[Call, Bucket], tuple[list[int], Callable[[], dict[int, ByMember]]]] = {}
+        self._opaque_results: dict[Node, ByMember] = defaultdict(dict)
+        self._bound: dict[Bucket, list[Node]] = defaultdict(list)
 
-    @property
-    def gathers(self) -> int:
-        """The collectives that gathering takes in a step."""
-        return sum(
-            len(shards.mesh_dims(None))
-            for call, batches in self._batches.items()
-            for batch in batches
-            if any(self._sharded_arguments(call, member) for member in batch)
-            and (shards := self._member(call.family, batch[0]).shards)
-        )
+    def entry(self, node: Node, member: int = 0) -> Tensor:
+        return local(self.written[self._operands.spec(node, member).position])
 
-    def temporaries(self, each: Round) -> list[Node]:
+    def temporaries(self, each: Round, family: int) -> list[Node]:
         targets = {target: None for kernel in each.kernels for body in bodies(kernel) for target, _ in body.stores}
-        return [node for node in targets if not isinstance(node, Stored) and self.workspace.is_tensor_sized(node)]
+        own = [node for node in targets if node.family == family and not isinstance(node, Stored)]
+        return list(filter(self.workspace.is_tensor_sized, own))
 
-    def allocate(self, nodes: list[Node]) -> None:
+    def allocate(self, nodes: list[Node], bucket: Bucket) -> None:
         for node in nodes:
-            sizes = self.workspace.sizes(node.family, node.axes)
-            needed = [size * self._runs(node, member) for member, size in enumerate(sizes)]
-            self._bind(node, [self._nothing.new_empty(size, dtype=node.dtype) for size in needed])
+            members = [member for member in bucket.members if self._is_needed(node, member)]
+            block = torch.empty(len(members), self._size(node, bucket), dtype=node.dtype, device=self.workspace.device)
+            self._bind(node, bucket, dict(zip(members, block, strict=True)))
 
-    def call(self, call: Call) -> None:
-        results = {node: [self._nothing] * len(self.workspace.extents[call.family]) for node in self._results[call]}
-        for batch in self._batches[call]:
-            gathered = self._gather(call, batch)
-            for member in (member for member in batch if self._runs(call, member)):
-                outputs = self._call_on(call, member, gathered)
-                for node, tensors in results.items():
-                    if node.axes:
-                        tensors[member] = self._own_part(
-                            call, member, outputs[node.position], call.outputs[node.position] or ()
-                        )
-                    else:
-                        self.workspace.scalars[node][member].copy_(outputs[node.position].reshape(()))
+    def exchange(self, call: Call) -> None:
+        outputs = call.function([self.workspace.read(arg, 0) for arg in call.args], device=self.workspace.device, shapes=((), ()))
+        for node in self._results[call]:
+            self.workspace.scalars[node].copy_(outputs[node.position])
+
+    def start(self, call: Call, bucket: Bucket) -> None:
+        """Decide which members run, and send their arguments on their way."""
+        conditions = self.plan.conditions[call]
+        if any(self.gates.is_closed(each, 0) for each in conditions if each.family == SHARED):
+            return
+        own = [each for each in conditions if each.family != SHARED]
+        running = [
+            member
+            for member in bucket.members
+            if self._is_needed(call, member) and not any(self.gates.is_closed(each, member) for each in own)
+        ]
+        arriving: Callable[[], dict[int, ByMember]] = dict
+        if transfer := self.transfers.get((call, bucket)):
+            parts = {at: {each: self._part(call.args[at], each) for each in running} for at in transfer.inputs}
+            arriving = transfer.collect(self._collectives, parts, self.workspace.device)
+        self._started[call, bucket] = running, arriving
+
+    def finish(self, call: Call, bucket: Bucket) -> None:
+        """Run the rule, and put its results where the kernels and later calls find them."""
+        results: dict[CallResult, ByMember] = {node: {} for node in self._results[call]}
+        if (call, bucket) in self._started:
+            running, arriving = self._started.pop((call, bucket))
+            if transfer := self.transfers.get((call, bucket)):
+                results = self._compute_shared(call, transfer, running, arriving())
+            else:
+                results = self._compute(call, bucket, running, {})
         for node, tensors in results.items():
-            if node.axes:
-                self._bind(node, tensors)
+            if node.is_opaque:
+                self._opaque_results[node] |= tensors
+                self._bound[bucket].append(node)
+            elif node.axes:
+                bound = {member: tensor.contiguous() for member, tensor in tensors.items()}
+                if left_out := [each for each in bucket.members if each not in bound and self._is_needed(call, each)]:
+                    # Kernels load it, and then select the other side.
+                    unused = torch.empty(self._size(node, bucket), dtype=node.dtype, device=self.workspace.device)
+                    bound |= dict.fromkeys(left_out, unused)
+                self._bind(node, bucket, bound)
+            else:
+                for member, tensor in tensors.items():
+                    self.workspace.scalars[node][member].copy_(tensor.reshape(()))
 
-    def _call_on(self, call: Call, member: int, gathered: dict[tuple[Node, int], Tensor | None]) -> list[Tensor]:
-        inputs = [
-            self._input(arg, dims, call.family, member, gathered.get((arg, member)))
-            for arg, dims in zip(call.args, call.inputs, strict=True)
+    def write_opaque(self, bucket: Bucket) -> None:
+        """Write the state entries that no kernel can."""
+        writes = [
+            (self.entry(target, member), self._opaque(value, member))
+            for target, value in self.plan.opaque_stores
+            if target.family == bucket.family
+            for member in bucket.members
         ]
-        outputs: list[Tensor] = call.function(inputs, self.workspace.device)
-        for each in map(materialized, outputs):
-            if not is_addressed(each) or is_freed(each):
-                raise ValueError(f"{call.stage} returned a tensor that has no dense memory of its own.")
-        # A result may be a view of a parameter or of state, which the kernels are about to change.
-        changing = {
-            each.untyped_storage()
-            for each, arg in zip(inputs, call.args, strict=True)
-            if isinstance(arg, Parameter | StateEntry)
-        }
-        outputs = [each.clone() if each.untyped_storage() in changing else each for each in map(materialized, outputs)]
-        self._outputs[call, member] = [
-            each if dims is None else None for each, dims in zip(outputs, call.outputs, strict=True)
-        ]
-        return outputs
+        for old, new in writes:
+            if new is not None and new is not old:
+                old.copy_(new)
 
-    def _batches_of(self, family: int) -> list[list[int]]:
-        """The members in the order in which they run. Those of one batch are gathered together."""
-        batches: list[list[int]] = []
-        last_kind, elements = None, 0
-        for position in range(len(self.workspace.extents[family])):
-            shards = self._member(family, position).shards if family != SHARED else None
-            kind, size = shards and (shards.mesh, shards.mesh_dims(None)), math.prod(shards.shape) if shards else 0
-            if not batches or kind != last_kind or elements + size > _GATHERED_ELEMENTS:
-                batches.append([])
-                last_kind, elements = kind, 0
-            batches[-1].append(position)
-            elements += size
-        return batches
-
-    def _gather(self, call: Call, batch: list[int]) -> dict[tuple[Node, int], Tensor | None]:
-        """Members with no gradient take part too, or ranks that disagree about that would wait for each other."""
-        pieces = {}
-        for member in batch:
-            for arg, shards, axes in self._sharded_arguments(call, member):
-                shape = [self._member(call.family, member).param.local_shape[axis] for axis in axes]
-                part = self.workspace.read(arg, member).view(shape) if self._runs(call, member) else None
-                pieces[arg, member] = Piece(shards, axes, arg.dtype, part)
-        wholes = gather(self._collectives, list(pieces.values()), self.workspace.device) if pieces else []
-        return dict(zip(pieces, wholes, strict=True))
-
-    def _sharded_arguments(self, call: Call, member: int) -> list[tuple[Node, Shards, Axes]]:
-        if call.family == SHARED or (shards := self._member(call.family, member).shards) is None:
-            return []
-        spans = [axes_of(self._own_dims(dims or (), call.family, member)) for dims in call.inputs]
-        return [(arg, shards, axes) for arg, axes in zip(call.args, spans, strict=True) if shards.mesh_dims(axes)]
-
-    def _own_part(self, call: Call, member: int, output: Tensor, dims: DimAxes) -> Tensor:
-        if call.family != SHARED and (shards := self._member(call.family, member).shards):
-            axes = axes_of(self._own_dims(dims, call.family, member))
-            # A view would keep the whole alive.
-            part = shards.part(output.reshape([shards.shape[axis] for axis in axes]), axes)
-            output = part.clone(memory_format=torch.contiguous_format)
-        return output.contiguous()
-
-    def opaque_writes(self) -> list[tuple[Tensor, Tensor]]:
-        """Pairs of a state entry that no kernel can write, and its new value."""
-        writes = []
-        for target, value in self.plan.opaque_stores:
-            for member in range(len(self.workspace.extents[target.family])):
-                old, new = self._owner(target, member), self._opaque(value, target.family, member)
-                if new is not old:
-                    writes.append((old, new.clone()))
-        return writes
+    def free(self, bucket: Bucket) -> None:
+        for node in self._bound.pop(bucket, ()):
+            if not node.is_opaque:
+                self.workspace.unbind(node, bucket.members)
+            for member in bucket.members if node.is_opaque else ():
+                self._opaque_results[node].pop(member, None)
 
     def release(self) -> None:
-        self._outputs.clear()
         self.written = ()
-        while self._bound:
-            self.workspace.tensors.pop(self._bound.pop(), None)
+        self._started.clear()
+        for bucket in list(self._bound):
+            self.free(bucket)
 
-    def _runs(self, node: Node, member: int) -> bool:
-        return self.workspace.has_gradient(node.family, member) or node in self.plan.needed_when_absent
+    def _compute_shared(
+        self, call: Call, transfer: Transfer, running: list[int], wholes: dict[int, ByMember]
+    ) -> dict[CallResult, ByMember]:
+        device, is_running = self.workspace.device, set(running)
+        try:
+            own = self._compute(call, transfer.bucket, [each for each in transfer.owned if each in is_running], wholes)
+        except Exception:
+            transfer.hand_out(self._collectives, None, device)  # The others are waiting.
+            raise
+        wholes.clear()
+        parts, failures = transfer.hand_out(self._collectives, own, device)
+        if failures.is_cpu and failures.any():
+            raise RuntimeError(f"{call.stage} raised an error on another rank.")
+        return own | {node: {member: tensors[member] for member in running} for node, tensors in parts.items()}
 
-    def _bind(self, node: Node, tensors: list[Tensor]) -> None:
-        self._bound.append(node)
-        self.workspace.bind(node, tensors)
+    def _compute(
+        self, call: Call, bucket: Bucket, members: list[int], wholes: dict[int, ByMember]
+    ) -> dict[CallResult, ByMember]:
+        shape, seen_shape = self._shapes(bucket)
+        if not members or 0 in seen_shape:
+            return {node: {} for node in self._results[call]}
+        groups = {self.workspace.geometry[call.family].groups[member] for member in members}
 
-    def _member(self, family: int, member: int) -> TrackedParam:
-        return self.plan.step.members[self.plan.step.families[family].members[member]]
+        def argument(position: int, node: Node, dims: DimAxes | None) -> Argument:
+            if node.family == SHARED or (isinstance(node, Number) and len(groups) == 1):
+                return self._shaped(self._part(node, members[0]), dims, seen_shape)
+            given = (wholes[position][each] if position in wholes else self._part(node, each) for each in members)
+            return [self._shaped(each, dims, seen_shape) for each in given]
 
-    def _owner(self, node: Node, member: int) -> Tensor:
-        return self.written[self._operands.spec(node, member).position]
+        arguments = [argument(at, *each) for at, each in enumerate(zip(call.args, call.inputs, strict=True))]
+        function = partial(call.function, device=self.workspace.device, shapes=(shape, seen_shape))
+        outputs = self.batchers[call].run(function, arguments, len(members))
+        # A result may be a view of a parameter or of state, which is about to change. Offers are done with by then.
+        changing = {
+            tensor.untyped_storage()
+            for each, node in zip(arguments, call.args, strict=True)
+            if isinstance(node, External) or node.is_opaque
+            for tensor in ([each] if isinstance(each, Tensor) else each)
+        }
 
-    def _shape(self, family: int, member: int) -> tuple[int, ...]:
-        return self.plan.step.families[SHARED].sizes if family == SHARED else self._member(family, member).param.shape
+        def kept(node: CallResult, tensor: Tensor) -> Tensor:
+            if not is_addressed(tensor := materialized(tensor)) or is_freed(tensor):
+                raise ValueError(f"{call.stage} returned a tensor that has no dense memory of its own.")
+            is_offer = node.is_opaque and node.entry is None
+            return tensor.clone() if not is_offer and tensor.untyped_storage() in changing else tensor
 
-    def _own_dims(self, dims: DimAxes, family: int, member: int) -> DimAxes:
-        """A flat family was traced at one rank, but its members have their own."""
-        is_flat = self.plan.step.families[family].is_flat
-        return full_dims(len(self._shape(family, member))) if is_flat and dims else dims
+        return {
+            node: {member: kept(node, each) for member, each in zip(members, outputs[node.position], strict=True)}
+            for node in self._results[call]
+        }
 
-    def _input(self, node: Node, dims: DimAxes | None, family: int, member: int, gathered: Tensor | None) -> Tensor:
-        if dims is None:
-            return self._opaque(node, family, member)
-        tensor = self.workspace.read(node, member) if gathered is None else gathered
-        return tensor.view(shape_of(self._own_dims(dims, family, member), self._shape(family, member)))
+    def _shapes(self, bucket: Bucket) -> tuple[Shape, Shape]:
+        """A member's unsharded shape, and that of the slice that a rule sees."""
+        if bucket.family == SHARED:
+            return (self.plan.step.families[SHARED].sizes,) * 2
+        param, sliced = self._members[bucket.family][bucket.members[0]].param, len(bucket.local_axes)
+        return param.shape, param.local_shape[:sliced] + param.shape[sliced:]
 
-    def _opaque(self, node: Node, family: int, member: int) -> Tensor:
-        if not self.workspace.has_gradient(family, member):
-            node = self.plan.without_gradient(node)
-        own = 0 if node.family == SHARED else member
-        if node.applies(Op.WHERE):
-            new, old = (self._opaque(arg, family, member) for arg in node.args[1:])
-            return torch.where(self.workspace.read(node.args[0], member), new, old)
-        found = (
-            self._outputs[node.args[0], own][node.position] if isinstance(node, CallResult) else self._owner(node, own)
-        )
+    def _shaped(self, tensor: Tensor, dims: DimAxes | None, shape: Shape) -> Tensor:
+        return tensor if dims is None else tensor.view(shape_of(dims, shape))
+
+    def _part(self, node: Node, member: int) -> Tensor:
+        """What this rank holds of an argument."""
+        found = self._opaque(node, member) if node.is_opaque else self.workspace.read(node, member)
         assert found is not None
         return found
+
+    def _opaque(self, node: Node, member: int) -> Tensor | None:
+        """None for the result of a call that was left out."""
+        member = 0 if node.family == SHARED else member
+        if isinstance(node, CallResult):
+            return self._opaque_results[node].get(member)
+        if not node.applies(Op.WHERE):
+            return self.entry(node, member)
+        condition, new, old = node.args[0], *(self._opaque(arg, member) for arg in node.args[1:])
+        if new is None or old is None:
+            return old
+        if self.gates.are_readable and not condition.axes:
+            return old if self.gates.is_closed(condition, member) else new
+        return torch.where(self.workspace.read(condition, member).view(old.shape if condition.axes else ()), new, old)
+
+    def _is_needed(self, node: Node, member: int) -> bool:
+        return self.workspace.has_gradient(node.family, member) or node in self.plan.needed_when_absent
+
+    def _size(self, node: Node, bucket: Bucket) -> int:
+        return math.prod(self.workspace.extents[node.family][bucket.members[0]][axis] for axis in node.axes)
+
+    def _bind(self, node: Node, bucket: Bucket, tensors: ByMember) -> None:
+        self._bound[bucket].append(node)
+        self.workspace.bind_some(node, tensors)

@@ -70,10 +70,11 @@ class Workspace:
         touched: list[Sequence[Node]] = [
             [*body.loads, *(target for target, _ in body.stores)] for kernel in plan.kernels for body in bodies(kernel)
         ]
-        touched += [*(each.reductions for each in plan.rounds), *(call.args for call in plan.calls)]
+        touched += [*(each.reductions for each in plan.rounds), *(call.args for call in plan.calls), *plan.conditions.values()]
         touched += [[arg for store in plan.opaque_stores for arg in store]]
         self.nodes = _without_opaque([node.whole for nodes in touched for node in nodes])
 
+        self.node_set = set(self.nodes)
         # A number stands for a family's flags. What the caller's tensors decide comes first, to be filled in one go.
         self.given: list[Node | int] = [
             *range(len(geometry)),
@@ -94,6 +95,7 @@ class Workspace:
         self._captured: list[Tensor] = []
 
         self.tensors: dict[Node, list[Tensor]] = {}
+        self._nothing = torch.empty(0, device=device)
         self.scalars: dict[Node, Tensor] = {}
         self._allocate()
 
@@ -120,6 +122,17 @@ class Workspace:
         """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
         self.tensors[node] = list(tensors)
         self._write(node, map(Tensor.data_ptr, tensors))
+
+    def bind_some(self, node: Node, tensors: dict[int, Tensor]) -> None:
+        """The same for some members. Kernels do not follow the others' addresses."""
+        if node not in self.tensors:
+            self.tensors[node] = [self._nothing] * len(self.extents[node.family])
+        for member, tensor in tensors.items():
+            self.redirect(node, member, tensor)
+
+    def unbind(self, node: Node, members: Iterable[int]) -> None:
+        for member in members:
+            self.tensors[node][member] = self._nothing
 
     def fill_given(self, addresses: Tensor, sources: Tensor) -> None:
         """Fill the sections in `given` from these positions of `addresses`."""

@@ -42,6 +42,8 @@ class PythonCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         known = self.stand_ins
+        if known.is_paused:
+            return func(*args, **kwargs or {})
         try:
             return self._call(func, list(args), dict(kwargs or {}))
         except Exception as error:
@@ -51,8 +53,7 @@ class PythonCalls(TorchFunctionMode):
 
     def _call(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         known = self.stand_ins
-        is_attribute = func.__name__ == "__get__"
-        name = getattr(func.__self__, "__name__", "attribute") if is_attribute else func.__name__
+        is_attribute, name = func.__name__ == "__get__", name_of(func)
         if func is element_count or func is element_index:
             value, was_in_rule = known.readable(args[0]), known.in_rule
             node = known.count(value.axes) if func is element_count else known.index(value.axes)
@@ -96,6 +97,11 @@ class PythonCalls(TorchFunctionMode):
 
     def _on_meta(self, given: Any) -> Any:
         return "meta" if isinstance(given, torch.device) and given == self.stand_ins.device else given
+
+
+def name_of(func: Any) -> str:
+    """Of a function, or of the attribute that it reads."""
+    return str(getattr(func.__self__, "__name__", "attribute") if func.__name__ == "__get__" else func.__name__)
 
 
 def _flattened(values: list[Any]) -> Iterator[Any]:

@@ -52,6 +52,8 @@ class Recorder(torch_internals.DispatchMode):
         self.stand_ins = stand_ins
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.stand_ins.is_paused:
+            return func(*args, **kwargs or {})
         try:
             return self._record(func, args, kwargs or {})
         except _TorchRefused as refusal:

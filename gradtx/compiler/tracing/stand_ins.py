@@ -44,6 +44,9 @@ class StandIns:
         self.sizes: Shape = ()  # Of the stand-in for the current family.
         self.number: Callable[[float, torch.dtype], Node] = graph.constant  # Makes a node of a rule's Python number.
         self.in_rule = False
+        self.is_paused = False  # While it is, torch runs as if nothing were recording.
+        # The shape and dtype of an opaque offer, for each shape of parameter for which they are known.
+        self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype]] = {}
         self.notes = Notes()
         self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
 

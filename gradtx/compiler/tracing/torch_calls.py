@@ -7,12 +7,15 @@ import optree
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import Call, CallResult, Node
+from gradtx.compiler.ir.nodes import NARROW, SHARED, Call, CallResult, Node
+from gradtx.compiler.tracing.rehearsing import Form, Key, Rehearsal, rehearse
 from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.core import totals
-from gradtx.core.axes import DimAxes, axes_of
+from gradtx.core.axes import DimAxes, Shape, axes_of, shape_of
 from gradtx.core.invocation import Invocation, Result
+from gradtx.tensors.parameters import TrackedParam
 
+_UPDATE = ("update",)
 _ARGUMENTS = ("keywords", "state", "tensors", "mask", "watched")
 
 
@@ -28,52 +31,163 @@ def with_arguments(invocation: Invocation, arguments: Any, **changes: Any) -> In
     return dataclasses.replace(invocation, **arguments, **changes)
 
 
-def call_result(
-    known: StandIns, call: Call, position: int, dtype: torch.dtype, why_opaque: str | None = None
-) -> Tensor:
+def call_result(known: StandIns, call: Call, position: int, like: Node | None = None, **fields: Any) -> Tensor:
+    """By default a float64 scalar."""
     dims = call.outputs[position] or ()
-    node = CallResult(dtype, call.family, axes_of(dims), (call,), position=position, why_opaque=why_opaque)
+    fields = {"dtype": like.dtype, "why_opaque": like.why_opaque, **fields} if like else {"dtype": torch.float64}
+    node = CallResult(family=call.family, axes=axes_of(dims), args=(call,), position=position, **fields)
     return known.make(known.graph.add(node), dims)
 
 
-def call_rule(known: StandIns, invocation: Invocation, reason: str) -> Result:
-    """The result of a rule that cannot be fused, without running it."""
-    leaves, structure = optree.tree_flatten(arguments_of(invocation))
-    traced = {position: leaf for position, leaf in enumerate(leaves) if known.knows(leaf)}
-    expected = _declared_result(known, invocation)
-
-    def function(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-        filled = dict(enumerate(leaves)) | dict(zip(traced, tensors, strict=True))
-        real = with_arguments(invocation, structure.unflatten(filled.values()), device=device)
-        result = real.run()
-        # A trace cannot know what a rule will leave out, so it expects everything.
-        if real.tensors and result.update is None:
-            result.update = real.tensors[0]
-        result.state = real.state | result.state
-        result.inputs = {name: result.inputs.get(name, real.keywords["inputs"][name]) for name in expected.inputs}
-        return optree.tree_leaves(fields_of(result))
+def call_rule(known: StandIns, invocation: Invocation, reason: str, members: list[TrackedParam]) -> Result:
+    """The result of a rule that cannot be fused. It takes only what it reads, and gives only what it changes."""
+    called = _CalledRule(known, invocation)
+    declared = _by_key(_declared_result(known, invocation))
+    rehearsals = called.rehearse(known, members)
+    if rehearsals:
+        called.narrow_down(rehearsals)
+    else:
+        called.gives = list(declared)
 
     def dims_of(tensor: Tensor) -> DimAxes | None:
         return None if known.node(tensor).is_opaque else known.value(tensor).dims
 
-    outputs, output_structure = optree.tree_flatten(fields_of(expected))
+    arguments, rule = [called.leaves[position] for position in called.takes], invocation.rule
     call = Call(
         torch.float64,
         known.family,
-        args=tuple(_in_memory(known, each) for each in traced.values()),
-        function=function,
-        inputs=tuple(map(dims_of, traced.values())),
-        outputs=tuple(map(dims_of, outputs)),
+        args=tuple(_in_memory(known, each) for each in arguments),
+        function=called,
+        inputs=tuple(map(dims_of, arguments)),
+        outputs=tuple(dims_of(declared[key]) for key in called.gives),
         stage=invocation.stage,
         reason=reason,
+        in_buckets=rule.in_buckets,
+        batch_dims=rule.batch_dims,
+        is_periodic=rule.is_periodic,
     )
-    call = known.graph.add(call)
-    results = [
-        call_result(known, call, position, like.dtype, like.why_opaque)
-        for position, like in enumerate(map(known.node, outputs))
-    ]
-    fields: Any = output_structure.unflatten(results)
-    return Result(**fields)
+    call, result = known.graph.add(call), Result()
+    for position, key in enumerate(called.gives):
+        like = known.node(declared[key])
+        if key == _UPDATE:
+            result.update = call_result(known, call, position, like, dtype=called.update_dtype or like.dtype).to(like.dtype)
+            continue
+        output = call_result(known, call, position, like, replaces=like.entry if like.is_opaque else None)
+        _put(result, key, output)
+        for shape, rehearsal in rehearsals.items() if key[0] == "offers" else ():
+            known.offer_forms[known.node(output), shape] = rehearsal.outputs[key]
+    return result
+
+
+class _CalledRule:
+    """A rule as a function from a list of tensors to a list of tensors."""
+
+    def __init__(self, known: StandIns, invocation: Invocation) -> None:
+        self.invocation = invocation
+        self.leaves, self._structure = optree.tree_flatten(arguments_of(invocation))
+        self.takes = [position for position, leaf in enumerate(self.leaves) if known.knows(leaf)]
+        self.gives: list[Key] = []
+        self.update_dtype: torch.dtype | None = None  # If the rule is known to give 16 bits.
+        self._forms: dict[Shape, dict[int, Form]] = {}
+        self._dims = {position: known.value(self.leaves[position]).dims for position in self.takes}
+        self._unread: list[int] | None = None  # None if the rule could not be rehearsed.
+
+    def __call__(self, tensors: list[Tensor], /, *, device: torch.device, shapes: tuple[Shape, Shape]) -> list[Tensor]:
+        real = self._given(self._placeholders(*shapes) | dict(zip(self.takes, tensors, strict=True)), device)
+        changed = _changes(real)
+        outputs = _unchanged(real) | changed
+        outputs = {key: outputs[key] for key in self.gives}
+        if _UPDATE in outputs and not self.update_dtype:
+            outputs[_UPDATE] = outputs[_UPDATE].to(real.tensors[0].dtype)
+        if self._unread is not None and (
+            changed.keys() - outputs.keys()
+            or any(each.is_meta for each in outputs.values())
+            or (self.update_dtype and outputs[_UPDATE].dtype != self.update_dtype)
+        ):
+            raise RuntimeError(
+                f"{real.stage} took other steps than when it was compiled. A rule must depend on its arguments alone: "
+                "make whatever changes a hyperparameter or an input."
+            )
+        return list(outputs.values())
+
+    def rehearse(self, known: StandIns, members: list[TrackedParam]) -> dict[Shape, Rehearsal]:
+        """For each shape, or for none if any fails."""
+        rehearsals = {}
+        known.is_paused = True
+        try:
+            for shape, member in {member.param.shape: member for member in members}.items():
+                forms = {position: _form(known, self.leaves[position], member) for position in self.takes}
+                self._forms[shape] = {position: form for position, form in forms.items() if form}
+                # The arguments of a parameter with no dimensions are all widened first.
+                if not shape or None in forms.values():
+                    return {}
+                found = rehearse(lambda given: _changes(self._given(given, known.device)), self._forms[shape], known.device)
+                if found is None:
+                    return {}
+                rehearsals[shape] = found
+        finally:
+            known.is_paused = False
+        return rehearsals
+
+    def narrow_down(self, rehearsals: dict[Shape, Rehearsal]) -> None:
+        self.gives = list(dict.fromkeys(key for each in rehearsals.values() for key in each.outputs))
+        # What only some shapes change, the others hand back.
+        handed_back = {
+            id(_unchanged(self.invocation)[key])
+            for key in self.gives
+            if any(key not in each.outputs for each in rehearsals.values())
+        }
+        read = {position for each in rehearsals.values() for position in each.read}
+        self.takes = [each for each in self.takes if each in read or id(self.leaves[each]) in handed_back]
+        dtypes = {each.outputs.get(_UPDATE, ((), None))[1] for each in rehearsals.values()}
+        self.update_dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= set(NARROW) else None
+        self._unread = [position for position in self._dims if position not in self.takes]
+
+    def _placeholders(self, shape: Shape, seen_shape: Shape) -> dict[int, Tensor]:
+        """For the arguments that the rule does not read. Using one after all is an error, not a wrong number."""
+        placeholders = {}
+        for position in self._unread or ():
+            (size, dtype), dims = self._forms[shape][position], self._dims[position]
+            placeholders[position] = torch.empty(shape_of(dims, seen_shape) if dims else size, dtype=dtype, device="meta")
+        return placeholders
+
+    def _given(self, tensors: dict[int, Tensor], device: torch.device) -> Invocation:
+        filled = dict(enumerate(self.leaves)) | tensors
+        return with_arguments(self.invocation, self._structure.unflatten(filled.values()), device=device, keeps_narrow=True)
+
+
+def _form(known: StandIns, argument: Tensor, member: TrackedParam) -> Form | None:
+    value = known.value(argument)
+    if not value.node.is_opaque:
+        return shape_of(value.dims, member.param.shape), value.node.dtype
+    if value.node.entry is None or value.node.family == SHARED:
+        return known.offer_forms.get((value.node, member.param.shape))
+    spec, _ = member.entry(value.node.entry)
+    return spec.shape, spec.dtype
+
+
+def _by_key(result: Result) -> dict[Key, Tensor]:
+    paths, leaves, _ = optree.tree_flatten_with_path(fields_of(result))
+    return dict(zip(paths, leaves, strict=True))
+
+
+def _put(result: Result, key: Key, tensor: Tensor) -> None:
+    holder = fields_of(result)
+    for name in key[:-1]:
+        holder = holder.setdefault(name, {})
+    holder[key[-1]] = tensor
+
+
+def _unchanged(invocation: Invocation) -> dict[Key, Tensor]:
+    """The result of a rule that does nothing."""
+    if invocation.tensors:
+        return _by_key(Result(invocation.tensors[0], invocation.state))
+    return _by_key(Result(state=invocation.state, inputs=invocation.keywords.get("inputs", {})))
+
+
+def _changes(invocation: Invocation) -> dict[Key, Tensor]:
+    unchanged = _unchanged(invocation)
+    return {key: tensor for key, tensor in _by_key(invocation.run()).items() if tensor is not unchanged.get(key)}
 
 
 def _declared_result(known: StandIns, invocation: Invocation) -> Result:

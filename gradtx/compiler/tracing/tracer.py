@@ -145,18 +145,18 @@ class _Tracer(StepHooks):
         if exchange is None:
             return values
         # Ranks have different graphs. Making each exchange wait for the last gives them all one order.
-        previous = [call_result(self.known, call, 0, torch.float64) for call in self.step.exchanges[-1:]]
+        previous = [call_result(self.known, call, 0) for call in self.step.exchanges[-1:]]
         args = tuple(map(self.known.node, (*values, *previous)))
         call = kinds.Call(
             torch.float64,
             SHARED,
             args=args,
-            function=lambda given, _: exchange(operations, given[:count]),
+            function=lambda given, **_: exchange(operations, given[:count]),
             inputs=((),) * len(args),
             outputs=((),) * count,
         )
         self.step.exchanges.append(self.graph.add(call))
-        return [call_result(self.known, call, position, torch.float64) for position in range(count)]
+        return [call_result(self.known, call, position) for position in range(count)]
 
     def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
         self._enter(family)
@@ -164,7 +164,7 @@ class _Tracer(StepHooks):
             self.findings.whole_tensor_stages.append(invocation.stage)
             # With the members of other ranks, the rule might be traced on sizes that do not fit the stand-in.
             self.findings.sized.add(family)
-        return call_rule(self.known, invocation, reason)
+        return call_rule(self.known, invocation, reason, self.step.members_of(family) if family != SHARED else [])
 
     def _enter(self, family: int) -> None:
         self.known.family, self.known.sizes = family, self.step.families[family].sizes

@@ -1,0 +1,87 @@
+"""Sorts the members that go through torch into buckets of equal tensors, and gives each member a rank to compute it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from gradtx.compiler.ir.nodes import SHARED, Call
+from gradtx.compiler.ir.step import StepGraph
+from gradtx.core.axes import Axes
+from gradtx.tensors.parameters import TrackedParam
+from gradtx.tensors.teams import Team
+
+# For each rank, with the opaque state. Muon's temporaries take about 16 bytes for each.
+BUCKET_ELEMENTS = 1 << 21
+
+
+@dataclass(eq=False)
+class Bucket:
+    family: int
+    members: list[int]  # Positions in the family, in the order of their owners.
+    team: Team  # The ranks that share the work. It is empty if there is nobody to share with.
+    owners: list[int]  # Of each member, as positions in the team.
+    local_axes: Axes = ()  # Along these, each rank works on its own slice.
+
+
+def buckets_of(step: StepGraph, calls: list[Call], replicas: dist.ProcessGroup | None) -> list[Bucket]:
+    """The largest come first, so that a lack of memory shows before anything is written."""
+    sized: list[tuple[int, int, Bucket]] = []
+    for family in dict.fromkeys(call.family for call in calls if call.family != SHARED):
+        members, alike = step.members_of(family), defaultdict(list)
+        own_calls = [call for call in calls if call.family == family]
+        for position, member in enumerate(members):
+            alike[member.param.shape, member.shards].append(position)
+        for (shape, shards), positions in alike.items():
+            local_axes = _batch_axes(own_calls, len(shape))
+            team, elements = Team.of(shards, local_axes, replicas), _elements(members[positions[0]])
+            capacity = team.size * max(1, BUCKET_ELEMENTS // elements)
+            for first in range(0, len(positions), capacity):
+                bucket = Bucket(family, positions[first : first + capacity], team, [], local_axes)
+                sized.append((elements * len(bucket.members), _cost(shape, local_axes), bucket))
+    sized.sort(key=lambda each: -each[0])
+    _choose_owners([each[1:] for each in sorted(sized, key=lambda each: -each[1])])
+    shared = [Bucket(SHARED, [0], Team(()), [0])] * any(call.family == SHARED for call in calls)
+    return [*shared, *(bucket for _, _, bucket in sized)]
+
+
+def _choose_owners(costed: list[tuple[int, Bucket]]) -> None:
+    """Ranks wait for each other after a bucket, so all get equally many. The rest go to those with the least so far."""
+    loads: dict[Team, list[int]] = {}
+    for cost, bucket in costed:
+        ranks = range(bucket.team.size)
+        load = loads.setdefault(bucket.team, [0 for _ in ranks])
+        each, rest = divmod(len(bucket.members), len(ranks))
+        bucket.owners = sorted([*ranks] * each + sorted(ranks, key=load.__getitem__)[:rest])
+        for owner in bucket.owners:
+            load[owner] += cost
+
+
+def _cost(shape: tuple[int, ...], batch_axes: Axes) -> int:
+    """Of a step of the Newton-Schulz iteration, which serves as a guess for any rule."""
+    rest = shape[len(batch_axes) :]
+    short, long = sorted([math.prod(rest[:1]), math.prod(rest[1:])])
+    return math.prod(shape[: len(batch_axes)]) * short * short * (2 * long + short)
+
+
+def _elements(member: TrackedParam) -> int:
+    opaque = [
+        member.state[stage][name].shape
+        for stage, specs in member.specs.items()
+        for name, spec in specs.items()
+        if spec.dims is None
+    ]
+    return sum(map(math.prod, [member.param.shape, *opaque]))
+
+
+def _batch_axes(calls: list[Call], rank: int) -> Axes:
+    """All but the last two, if every call allows it, and gives nothing that spans them."""
+    axes = tuple(range(rank - 2))
+    leading = tuple((axis,) for axis in axes)
+
+    def is_sliceable(call: Call) -> bool:
+        spanning = [*call.outputs, *(dims for dims in call.inputs if dims != ())]
+        return call.batch_dims and all(dims is not None and dims[: len(axes)] == leading for dims in spanning)
+
+    return axes if all(map(is_sliceable, calls)) else ()

@@ -1,0 +1,65 @@
+"""Runs a rule that cannot be fused on tensors with no data, to learn which arguments it reads and what it changes."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradtx import torch_internals
+from gradtx.compiler.tracing.python_calls import name_of
+from gradtx.core.axes import Shape
+
+Form: TypeAlias = tuple[Shape, torch.dtype]
+Key: TypeAlias = tuple[str, ...]  # Where an output stands in a `Result`.
+
+# A tensor on the meta device answers these as the real one would.
+_HARMLESS = {"shape", "size", "numel", "__len__", "ndim", "dim", "dtype", "is_floating_point", "_version", "is_inference"}
+# Code outside torch would follow the address.
+_ADDRESSES = {"data_ptr", "untyped_storage", "storage", "numpy", "__dlpack__", "__cuda_array_interface__"}
+
+
+class Rehearsal(NamedTuple):
+    read: set[int]
+    outputs: dict[Key, Form]
+
+
+def rehearse(
+    run: Callable[[dict[int, Tensor]], dict[Key, Tensor]], forms: Mapping[int, Form], device: torch.device
+) -> Rehearsal | None:
+    """None if the rule needs real values."""
+    try:
+        with warnings.catch_warnings(action="ignore"), torch_internals.fake_tensors():
+            arguments = {key: torch.empty(shape, dtype=dtype, device=device) for key, (shape, dtype) in forms.items()}
+            with _Reads() as reads:
+                outputs = run(arguments)
+    except Exception:  # If the fault is real, it shows when the rule runs.
+        return None
+    if reads.has_failed:  # The rule caught it, and took another path than it will.
+        return None
+    used = reads.used | set(map(id, outputs.values()))
+    return Rehearsal(
+        {key for key, argument in arguments.items() if id(argument) in used},
+        {key: (tuple(output.shape), output.dtype) for key, output in outputs.items()},
+    )
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: set[int] = set()
+        self.has_failed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if name_of(func) in _ADDRESSES:
+                raise RuntimeError("A tensor with no data has no address.")
+            if name_of(func) not in _HARMLESS:
+                self.used.update(map(id, optree.tree_leaves((args, kwargs))))
+            return func(*args, **kwargs or {})
+        except Exception:
+            self.has_failed = True
+            raise

@@ -1,0 +1,75 @@
+"""What depends on the order of a chain's stages: who counts steps for whom, and the orders that make no sense."""
+
+from gradtx.core.placing import PlacedStage, Steps, along_routes, stages_in
+from gradtx.core.rules import Rule
+
+
+def settle_order(steps: Steps) -> None:
+    along_routes(steps, _choose_counter, {})
+    along_routes(steps, _check_order, {})
+    along_routes(steps, _check_periodic_offers, {})
+    _mark_rotated(steps, 0)
+
+
+def has_gate(placed: PlacedStage, kind: str) -> bool:
+    return any(rule.gate == kind for rule in placed.stage.rules)
+
+
+def observed_length(steps: Steps) -> int:
+    """How many of the first steps show in the metrics even behind a closed gate."""
+    lengths = (
+        length
+        for length, step in enumerate(steps, 1)
+        for placed in stages_in([step])
+        if has_gate(placed, "skip") or any(rule.metrics for rule in placed.stage.rules)
+    )
+    return max(lengths, default=0)
+
+
+def _choose_counter(placed: PlacedStage, earlier: dict[str, PlacedStage | None]) -> None:
+    """Stages share a count where they can, so that the compiler sees their rules to be due together."""
+    if any(rule.is_periodic for rule in placed.stage.rules):
+        counter = earlier.get("counter")
+        placed.counter = earlier["counter"] = counter if counter and counter.is_on(placed.path) else placed
+    if has_gate(placed, "wait"):
+        earlier["counter"] = None
+
+
+def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:
+    if has_gate(placed, "wait") and (gate := earlier.get("element gate")):
+        raise ValueError(
+            f"{gate} gates elements by one call's gradient, but {placed.name} after it spans several calls. "
+            f"Put {gate} after {placed.name}."
+        )
+    if placed.stage.eval_weights and earlier.setdefault("weights", placed.name) != placed.name:
+        raise ValueError(f"{earlier['weights']} and {placed.name} both define the evaluation weights. Keep one.")
+    if has_gate(placed, "elements"):
+        earlier.setdefault("element gate", placed.name)
+
+
+def _check_periodic_offers(placed: PlacedStage, offered: dict[str, tuple[PlacedStage, Rule] | None]) -> None:
+    for rule in placed.stage.rules:
+        for name in (*rule.required, *rule.optional):
+            if (source := offered.get(name)) is None or name in (*placed.hyperparameters, *placed.stage.fixed):
+                continue
+            by, timed = source
+            if (by.counter, timed.every, timed.start) != (placed.counter, rule.every, rule.start):
+                raise ValueError(
+                    f"{placed.name} takes {name!r}, which {by.name} offers only on some steps. Keep it in the state, "
+                    "or give both rules the same every= and start=, with no accumulate between them."
+                )
+        offered |= dict.fromkeys(rule.offers, (placed, rule) if rule.is_periodic else None) | dict.fromkeys(rule.totals)
+
+
+def _mark_rotated(steps: Steps, outer_depth: int) -> None:
+    depth = outer_depth
+    for step in steps:
+        if not isinstance(step, PlacedStage):
+            for branch in step.branches.values():
+                _mark_rotated(branch, depth)
+            continue
+        step.is_rotated = depth > 0
+        for rule in (rule for rule in step.stage.rules if rule.basis):
+            depth += 1 if rule.basis == "enter" else -1
+            if depth < outer_depth:
+                raise ValueError(f"{step.name} leaves a basis that no earlier rule of its chain or branch has entered.")
