@@ -42,8 +42,11 @@ from gradtx.transforms.clipping import (
 )
 from gradtx.transforms.lion import lion, scale_by_lion
 from gradtx.transforms.masking import freeze, mask_zero_grads
+from gradtx.transforms.matrix.assigning import muon_with_adamw
+from gradtx.transforms.matrix.muon import muon, normuon, orthogonalize
+from gradtx.transforms.matrix.shampoo import shampoo
+from gradtx.transforms.matrix.soap import in_eigenbasis, soap
 from gradtx.transforms.momentum import ema, sgd, trace
-from gradtx.transforms.muon import muon, orthogonalize
 from gradtx.transforms.partition import partition
 from gradtx.transforms.precision import kahan, with_state_dtype
 from gradtx.transforms.recording import record, record_params, record_state
@@ -83,13 +86,16 @@ __all__ = [
     "eval_params",
     "factory",
     "freeze",
+    "in_eigenbasis",
     "kahan",
     "lion",
     "map_stages",
     "mask_zero_grads",
     "metrics",
     "muon",
+    "muon_with_adamw",
     "norm",
+    "normuon",
     "once",
     "orthogonalize",
     "partition",
@@ -110,8 +116,10 @@ __all__ = [
     "schedule_free_adamw",
     "schedules",
     "sgd",
+    "shampoo",
     "skip_nonfinite",
     "skip_on_spike",
+    "soap",
     "stable_adamw",
     "stage",
     "trace",

@@ -70,6 +70,15 @@ class AdamW(Optimizer):
         super().__init__(params, tx, **options)
 
 
+class MuonWithAdamW(Optimizer):
+    """`gradtx.muon_with_adamw` as a class. It takes the model, not its parameters, to tell its layers apart."""
+
+    def __init__(self, model: torch.nn.Module, lr: Scalar = 1e-3, weight_decay: float = 0.1, **options: Any) -> None:
+        own = {key: options.pop(key) for key in ("compile", "kahan", "replica_group", "shard_group") if key in options}
+        tx = gx.muon_with_adamw(model, lr, weight_decay, **options)
+        super().__init__(model.named_parameters(), tx, **own)
+
+
 class Lion(Optimizer):
     """OLMo's `LionW`. `record_update_metrics` reports `update_cos_sim`."""
 

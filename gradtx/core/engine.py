@@ -151,9 +151,9 @@ class Step:
             self._report(placed, self._schedules)
         if placed.counter is placed:
             shared = self.shared[placed.name]
-            count = self._period_counts[placed] = shared[PERIOD_COUNT]
+            steps = self._period_counts[placed] = shared[PERIOD_COUNT]
             # A guard does not hold this count, or the host could not know when work is due.
-            self.shared[placed.name] = self._held(shared, {PERIOD_COUNT: count + 1}, scope.waits)
+            self.shared[placed.name] = self._held(shared, {PERIOD_COUNT: steps + 1}, scope.waits)
         for rule in placed.stage.rules:
             if rule.per_tensor:
                 due = self._due(placed, rule)
@@ -335,7 +335,7 @@ def _change_basis(rule: Rule, own: ParamInFlight) -> None:
     if rule.basis == "enter":
         own.outer_masks.append(own.mask)
         own.mask = None
-    elif rule.basis == "leave":
+    elif rule.basis == "leave" and own.outer_masks:
         own.mask = own.outer_masks.pop()
 
 

@@ -61,15 +61,11 @@ def _check_periodic_offers(placed: PlacedStage, offered: dict[str, tuple[PlacedS
         offered |= dict.fromkeys(rule.offers, (placed, rule) if rule.is_periodic else None) | dict.fromkeys(rule.totals)
 
 
-def _mark_rotated(steps: Steps, outer_depth: int) -> None:
-    depth = outer_depth
+def _mark_rotated(steps: Steps, depth: int) -> None:
     for step in steps:
         if not isinstance(step, PlacedStage):
             for branch in step.branches.values():
                 _mark_rotated(branch, depth)
             continue
         step.is_rotated = depth > 0
-        for rule in (rule for rule in step.stage.rules if rule.basis):
-            depth += 1 if rule.basis == "enter" else -1
-            if depth < outer_depth:
-                raise ValueError(f"{step.name} leaves a basis that no earlier rule of its chain or branch has entered.")
+        depth += sum({"enter": 1, "leave": -1}[rule.basis] for rule in step.stage.rules if rule.basis)

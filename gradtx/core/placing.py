@@ -42,7 +42,9 @@ class PlacedStage:
     @property
     def joins_tensors(self) -> bool:
         """Whether it has values that belong to all of its tensors together."""
-        return bool(self.schedule_rule or self.counter) or any(rule.totals or not rule.per_tensor for rule in self.stage.rules)
+        return bool(self.schedule_rule or self.counter) or any(
+            rule.totals or not rule.per_tensor for rule in self.stage.rules
+        )
 
     def initial_shared(self, device: torch.device) -> Entries:
         if not self.stage.init_shared and not self.counts:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
@@ -102,7 +102,7 @@ def each_tensor(
         final: The rule takes the update for the one that is applied, so only a final rule may change it later.
         every: Run only on steps `start`, `start + every` and so on, counted from 0. On the others the update and the
             state pass unchanged, and metrics and totals are 0. A skipped step counts, so work that falls on it is left
-            out. A call that `accumulate` holds back does not count. Only rules with the same timing may take its offers.
+            out. A call that `accumulate` holds back does not. Only rules with the same timing may take its offers.
         start: See `every`.
         in_buckets: If the rule runs through torch, each bucket of tensors may be written before the next is computed.
             That bounds the memory, but an error in a later bucket leaves half a step.
@@ -113,15 +113,17 @@ def each_tensor(
     check_count("start", start, 0)
     _check_choice("basis", basis, (None, "enter", "leave"))
     if (every > 1 or start) and (gate or final or basis):
-        raise ValueError("A rule with every= or start= must leave the other steps alone: it takes no gate, final or basis.")
+        raise ValueError(
+            "A rule with every= or start= must leave the other steps alone: it takes no gate, final or basis."
+        )
     _check_choice("gate", gate, (None, "elements", "tensor"))
     for name, kind in (totals or {}).items():
         _check_choice(f"The total {name!r}", kind, tuple(PARTS))
 
     def declare(function: Function) -> Rule:
         keywords = signature_keywords(function, ("state", "grad", "param"))
-        declared = names(offers), names(metrics), dict(totals or {}), gate, always, final
-        return Rule(function, True, *keywords, *declared, "", every, start, in_buckets, batch_dims, basis)
+        rule = Rule(function, True, *keywords, names(offers), names(metrics), dict(totals or {}), gate, always, final)
+        return replace(rule, every=every, start=start, in_buckets=in_buckets, batch_dims=batch_dims, basis=basis)
 
     return declare
 

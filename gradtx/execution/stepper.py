@@ -28,7 +28,9 @@ class Choice(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, compile: bool | None, shard_group: dist.ProcessGroup | None, replica_group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, compile: bool | None, shard_group: dist.ProcessGroup | None, replica_group: dist.ProcessGroup | None
+    ) -> None:
         self.compile, self.shard_group = compile, shard_group
         self.collectives = Collectives(replica_group)
         self.metrics: Metrics | None = None

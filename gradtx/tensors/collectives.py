@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -115,9 +116,9 @@ class Collectives:
         if rider is not None:
             data = torch.cat([part for chunk in data.split(sent) for part in (chunk, rider.view(torch.uint8))])
         more, outgoing = 0 if rider is None else 8, data.to(self._route(group, device))
-        sizes = [[size + more for size in each] for each in (received, sent)]
-        incoming = outgoing.new_empty(sum(sizes[0]))
-        work = dist.all_to_all_single(incoming, outgoing, *sizes, group=group, async_op=True)
+        in_sizes, out_sizes = ([size + more for size in each] for each in (received, sent))
+        incoming = outgoing.new_empty(sum(in_sizes))
+        work: Any = dist.all_to_all_single(incoming, outgoing, in_sizes, out_sizes, group, async_op=True)
 
         def arrived() -> Tensor:
             work.wait()
@@ -162,7 +163,11 @@ class Collectives:
             self._shared_members[group] = [
                 each
                 for each in members
-                if (each.shards.mesh in covering if each.shards else group in (*self._replica_groups, self.replica_group))
+                if (
+                    each.shards.mesh in covering
+                    if each.shards
+                    else group in (*self._replica_groups, self.replica_group)
+                )
             ]
         return self._shared_members[group]
 

@@ -32,7 +32,9 @@ class Piece:
         # Rows have a first dimension, then one for each of the mesh's, and then the tensor's.
         position_of = {dim: position for position, dim in enumerate(mesh, 1)}
         self._order = [
-            each for at, split in enumerate(splits, 1 + len(mesh)) for each in (*map(position_of.__getitem__, split.mesh_dims), at)
+            each
+            for at, split in enumerate(splits, 1 + len(mesh))
+            for each in (*map(position_of.__getitem__, split.mesh_dims), at)
         ]
         self._copies = [position for position in position_of.values() if position not in self._order]
 
@@ -83,4 +85,4 @@ class Piece:
 
 def columns(rows: Tensor, pieces: Sequence[Piece]) -> Sequence[Tensor]:
     """The bytes of each piece."""
-    return rows.split([piece.width for piece in pieces], -1)
+    return rows.split_with_sizes([piece.width for piece in pieces], -1)

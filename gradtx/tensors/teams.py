@@ -81,7 +81,9 @@ class Team(NamedTuple):
             shape = torch.Size([*rows.shape[1:-2], rows.shape[-1]])
             sizes = [count * shape.numel() for count in counts]
             data = rows.movedim(-2, 0).flatten()
-            rows = collectives.all_to_all(hop.group, data, [sizes[hop.coordinate]] * hop.size, sizes)().view(sum(counts), *shape)
+            rows = collectives.all_to_all(hop.group, data, [sizes[hop.coordinate]] * hop.size, sizes)().view(
+                sum(counts), *shape
+            )
         return rows
 
     def _counts(self, owners: list[int]) -> list[list[int]]:

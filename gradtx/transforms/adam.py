@@ -43,7 +43,12 @@ def _denominator(exp_avg_sq: Tensor, beta: Tensor, step: Tensor, eps: Tensor) ->
 
 @factory
 def scale_by_adam(
-    betas: Betas = (0.9, 0.999), eps: Hyperparameter = 1e-8, amsgrad: bool = False, *, offer_rms: bool = False
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    amsgrad: bool = False,
+    *,
+    offer_rms: bool = False,
+    debias_eps: bool = False,
 ) -> Transform:
     """Replace the gradient by `m_hat / (sqrt(v_hat) + eps)`. Kingma and Ba 2015, arXiv:1412.6980.
 
@@ -52,6 +57,7 @@ def scale_by_adam(
         eps: Keeps the denominator from zero.
         amsgrad: Divide by the largest second moment so far.
         offer_rms: Offer `update_rms = sqrt(mean(g^2 / max(v_hat, eps^2)))` to `clip_by_update_rms`.
+        debias_eps: Add `eps` to `sqrt(v)` before its bias correction, as the end of the paper's section 2 and SOAP do.
     """
 
     def init(param: Tensor) -> Entries:
@@ -67,7 +73,8 @@ def scale_by_adam(
         new = {"step": step, "exp_avg": first, "exp_avg_sq": second}
         if amsgrad:
             second = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
-        output = Output(first * _debiasing(beta1, step) / _denominator(second, beta2, step, eps), new)
+        added = eps * _debiasing(beta2, step).sqrt() if debias_eps else eps
+        output = Output(first * _debiasing(beta1, step) / _denominator(second, beta2, step, added), new)
         if offer_rms:
             floor = eps.square().clamp(min=torch.finfo(grad.dtype).tiny)
             # Dividing first keeps a huge gradient from making inf / inf.

@@ -37,7 +37,11 @@ def scale_by_param_rms(floor: Hyperparameter = 1e-3) -> Transform:
 
 @factory
 def add_decayed_weights(
-    weight_decay: Hyperparameter = 1e-2, *, after_lr: bool = False, max_lr: float | Tensor | None = None
+    weight_decay: Hyperparameter = 1e-2,
+    *,
+    after_lr: bool = False,
+    max_lr: float | Tensor | None = None,
+    cautious: bool = False,
 ) -> Transform:
     """Add `weight_decay * param`.
 
@@ -45,12 +49,15 @@ def add_decayed_weights(
         weight_decay: The share of the parameter to add.
         after_lr: For a place after the rate was applied: the decay is multiplied by that `rate` too.
         max_lr: If given, the decay is divided by it, so that it follows the rate's schedule but not its size.
+        cautious: Decay only the elements that the update moves toward zero, or leaves alone. arXiv:2510.12402.
     """
 
     def update(
         state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, **factors: Tensor
     ) -> tuple[Tensor, Entries]:
-        return grad + weight_decay / factors.get("max_lr", 1.0) * param, state
+        decay = weight_decay / factors.get("max_lr", 1.0) * param
+        # Signs, because the product of two small numbers may underflow.
+        return grad + (torch.where(grad.sign() * decay.sign() < 0, 0.0, decay) if cautious else decay), state
 
     def update_after_lr(
         state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, rate: Tensor, **factors: Tensor

@@ -7,21 +7,12 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import (
-    Bitcast,
-    Cast,
-    Constant,
-    Elementwise,
     External,
-    Index,
-    Node,
     Reduction,
 )
-from gradtx.compiler.ir.operations import OPERATIONS
-from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.backend import Backend, Launches
 from gradtx.compiler.runtime.evaluating import evaluate

@@ -6,7 +6,7 @@ whatever belongs to no parameter.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 

@@ -111,7 +111,9 @@ class Plan:
 
     def bucket_of(self, work: Kernel | Reduction, member: int) -> Bucket | None:
         """The bucket with which a kernel or a fold runs for this member, unless it runs for all members at once."""
-        return self._buckets[work.family, member] if work in self.streamed and not isinstance(work, ScalarKernel) else None
+        return (
+            self._buckets[work.family, member] if work in self.streamed and not isinstance(work, ScalarKernel) else None
+        )
 
     @cached_property
     def streamed(self) -> set[Kernel | Reduction]:

@@ -105,7 +105,11 @@ class NativeBackend(Backend):
             args = workspace.upload([tiling.address(operand, index) for operand in printed.operands], torch.int64)
             if isinstance(kernel, TileKernel):
                 copies = math.prod(workspace.plan.step.families[kernel.family].unrolled.values())
-                count, elements, bucket = tiling.count(index), copies * tiling.elements(index), bucket_of(kernel, tiles[0][0])
+                count, elements, bucket = (
+                    tiling.count(index),
+                    copies * tiling.elements(index),
+                    bucket_of(kernel, tiles[0][0]),
+                )
             else:
                 count, elements = self.programs(max(len(workspace.extents[family]) for family in kernel.bodies)), 0
             launches.setdefault((kernel, bucket), []).append(self.launcher(printed, args, count, elements))

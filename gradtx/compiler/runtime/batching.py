@@ -20,11 +20,12 @@ class Batcher:
 
     def run(self, function: Function, arguments: list[Argument], count: int) -> list[Sequence[Tensor]]:
         """Each of the function's outputs, for each member."""
-        if count > 1 and self.why_not is None and not all(isinstance(each, Tensor) for each in arguments):
-            if (outputs := self._together(function, arguments)) is not None:
-                return outputs
+        differs = count > 1 and not all(isinstance(each, Tensor) for each in arguments)
+        if differs and self.why_not is None and (outputs := self._together(function, arguments)) is not None:
+            return outputs
         results = [
-            function([each if isinstance(each, Tensor) else each[member] for each in arguments]) for member in range(count)
+            function([each if isinstance(each, Tensor) else each[member] for each in arguments])
+            for member in range(count)
         ]
         return list(zip(*results, strict=True))
 
@@ -48,7 +49,7 @@ class Batcher:
             watcher.note(error)
         if watcher.failure is None:
             return [each.contiguous().unbind() for each in outputs]
-        if not issubclass(watcher.failure, torch.linalg.LinAlgError | torch.OutOfMemoryError):
+        if not issubclass(watcher.failure, torch.linalg.LinAlgError | torch.OutOfMemoryError):  # type: ignore[attr-defined]
             self.why_not = watcher.message
         return None
 
@@ -84,7 +85,7 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         try:
             if func in _ADDING_PRODUCTS and len(args) == 3 and args[0].ndim == args[1].ndim and "out" not in kwargs:
-                return _AddProduct.apply(*args, func, kwargs)  # type: ignore[no-untyped-call]
+                return _AddProduct.apply(*args, func, kwargs)
             return func(*args, **kwargs)
         except Exception as error:
             self.note(error)

@@ -28,5 +28,3 @@ def evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shape
             assert isinstance(node, Elementwise)
             values[node] = OPERATIONS[node.op].torch(*given)
     return values
-
-

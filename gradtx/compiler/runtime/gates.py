@@ -32,7 +32,7 @@ class Gates:
 
         conditions = {each for terms in workspace.plan.conditions.values() for each in terms}
         self.foreseen = [each for each in conditions if not self.are_readable and all(map(_is_counting, sources(each)))]
-        counts = {node for each in self.foreseen for node in sources(each) if isinstance(node, StateEntry)}
+        counts: set[Node] = {node for each in self.foreseen for node in sources(each) if isinstance(node, StateEntry)}
         self._following = {count: stored.get(count, count) for count in counts}
         self._body = body_of([(each, each) for each in (*self.foreseen, *self._following.values())], [], ())
         self._remembered: dict[Node, tuple[weakref.ref[Tensor], int, Tensor]] = {}

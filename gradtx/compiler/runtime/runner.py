@@ -6,18 +6,15 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import (
     SHARED,
-    Reduce,
-    Stored,
 )
 from gradtx.compiler.ir.printing import print_graph
-from gradtx.compiler.planning.planner import Kernel, Plan, Round, bodies
+from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.planning.printing import print_plan
-from gradtx.compiler.runtime.backend import Backend, Launch, Launches
+from gradtx.compiler.runtime.backend import Backend
 from gradtx.compiler.runtime.explaining import explain
 from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.script import Script

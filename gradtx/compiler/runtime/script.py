@@ -50,10 +50,13 @@ class Script:
             if not call.stage:
                 self._actions.append(partial(self._calls.exchange, call))
             own = [bucket for bucket in buckets if call.stage and bucket.family == call.family]
-            starts, finishes = ([[partial(half, call, bucket)] for bucket in own] for half in (self._calls.start, self._calls.finish))
+            starts: list[list[Launch]] = [[partial(self._calls.start, call, bucket)] for bucket in own]
+            finishes: list[list[Launch]] = [[partial(self._calls.finish, call, bucket)] for bucket in own]
             self._actions += _overlapped(own, starts, finishes) + [self._workspace.send] * bool(own)
         if each.is_writing:
-            self._actions += [partial(self._calls.write_opaque, bucket) for bucket in buckets if self._plan.opaque_stores]
+            self._actions += [
+                partial(self._calls.write_opaque, bucket) for bucket in buckets if self._plan.opaque_stores
+            ]
 
     def _stream(self, rounds: list[Round]) -> None:
         # These run again once the buckets are done. Until then, their values that span the members mean nothing.
@@ -78,9 +81,8 @@ class Script:
             for kernel in each.kernels:
                 if not isinstance(kernel, ScalarKernel):
                     self._launch(kernel, bucket)
-                elif _only_prepares(kernel) and bucket.family in kernel.bodies:
-                    if not self._plan.late.isdisjoint(kernel.bodies[bucket.family].loads):
-                        self._launch(kernel, None)
+                elif _only_prepares(kernel) and self._follows_a_call(kernel, bucket.family):
+                    self._launch(kernel, None)
             self._fold(each, bucket)
             for call in (call for call in each.calls if call.family == bucket.family):
                 self._actions.append(partial(self._calls.start, call, bucket))
@@ -88,6 +90,9 @@ class Script:
                 self._actions += [partial(self._calls.finish, call, bucket), self._workspace.send]
         self._actions += [partial(self._calls.write_opaque, bucket), partial(self._calls.free, bucket)]
         return parts
+
+    def _follows_a_call(self, kernel: ScalarKernel, family: int) -> bool:
+        return family in kernel.bodies and not self._plan.late.isdisjoint(kernel.bodies[family].loads)
 
     def _allocate(self, each: Round, buckets: list[Bucket]) -> None:
         temporaries = {family: self._calls.temporaries(each, family) for family in {each.family for each in buckets}}

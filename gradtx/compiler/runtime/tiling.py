@@ -110,7 +110,7 @@ class Tiling:
         return self._tables[key].data_ptr()
 
     def fold_jobs(self, each: Round, width: Callable[[int, int], int]) -> list[tuple[Reduction, int, FoldJob]]:
-        """Each with its reduction and member. `width` gives the most results of one job, from their number and the depth."""
+        """Each with its reduction and member. `width` gives the most results of a job, from their number and depth."""
         return [(node, *job) for node in each.reductions if node in self._partials for job in self._jobs(node, width)]
 
     def _jobs(self, node: Reduction, width: Callable[[int, int], int]) -> Iterator[tuple[int, FoldJob]]:

@@ -59,7 +59,9 @@ class TorchCalls:
             self._bind(node, bucket, dict(zip(members, block, strict=True)))
 
     def exchange(self, call: Call) -> None:
-        outputs = call.function([self.workspace.read(arg, 0) for arg in call.args], device=self.workspace.device, shapes=((), ()))
+        outputs = call.function(
+            [self.workspace.read(arg, 0) for arg in call.args], device=self.workspace.device, shapes=((), ())
+        )
         for node in self._results[call]:
             self.workspace.scalars[node].copy_(outputs[node.position])
 

@@ -21,7 +21,9 @@ class Transfer:
 
     def __init__(self, call: Call, results: list[CallResult], bucket: Bucket, like: TrackedParam) -> None:
         self.bucket, self._like, self._mesh = bucket, like, bucket.team.mesh
-        self.owned = [each for each, owner in zip(bucket.members, bucket.owners, strict=True) if owner == bucket.team.position]
+        self.owned = [
+            each for each, owner in zip(bucket.members, bucket.owners, strict=True) if owner == bucket.team.position
+        ]
         inputs = {at: self._piece(arg, dims) for at, (arg, dims) in enumerate(zip(call.args, call.inputs, strict=True))}
         self.inputs = {at: piece for at, piece in inputs.items() if piece and piece.is_split}  # By position.
         outputs = {node: self._piece(node, call.outputs[node.position]) for node in results}
@@ -39,7 +41,9 @@ class Transfer:
         pieces = list(self.inputs.values())
         if not pieces:
             return dict
-        rows = torch.zeros(len(self.bucket.members), sum(each.width for each in pieces), dtype=torch.uint8, device=device)
+        rows = torch.zeros(
+            len(self.bucket.members), sum(each.width for each in pieces), dtype=torch.uint8, device=device
+        )
         for (position, piece), own in zip(self.inputs.items(), columns(rows, pieces), strict=True):
             for member, target in zip(self.bucket.members, piece.own_parts(own), strict=True):
                 if member in parts[position]:
@@ -48,14 +52,17 @@ class Transfer:
 
         def wholes() -> dict[int, ByMember]:
             found = zip(self.inputs.items(), columns(arrived(), pieces), strict=True)
-            return {at: dict(zip(self.owned, piece.assemble(own), strict=True)) if self.owned else {} for (at, piece), own in found}
+            return {
+                at: dict(zip(self.owned, piece.assemble(own), strict=True)) if self.owned else {}
+                for (at, piece), own in found
+            }
 
         return wholes
 
     def hand_out(
         self, collectives: Collectives, wholes: dict[CallResult, ByMember] | None, device: torch.device
     ) -> tuple[dict[CallResult, ByMember], Tensor]:
-        """This rank's parts of all members' results, and for each whether its owner had none, because the rule raised."""
+        """This rank's parts of all members' results, and for each whether the rule raised on its owner."""
         pieces = [*self.outputs.values(), self._failure]
         shape = len(self.owned), *(size for size, _ in self._mesh.values()), sum(each.width for each in pieces)
         rows = torch.zeros(shape, dtype=torch.uint8, device=device)
@@ -68,7 +75,10 @@ class Transfer:
                     piece.cut(wholes[node][member], row)
         *sources, failures = columns(self.bucket.team.hand_out(collectives, rows, self.bucket.owners), pieces)
         parts = {
-            node: {member: part.contiguous() for member, part in zip(self.bucket.members, piece.own_parts(own), strict=True)}
+            node: {
+                member: part.contiguous()
+                for member, part in zip(self.bucket.members, piece.own_parts(own), strict=True)
+            }
             for (node, piece), own in zip(self.outputs.items(), sources, strict=True)
         }
         return parts, self._failure.own_parts(failures)
@@ -88,8 +98,12 @@ class Transfer:
         return Piece(splits, node.dtype, self._mesh)
 
 
-def _splits(shards: Shards | None, local_shape: Sequence[int], axes: Sequence[int], local_axes: Sequence[int]) -> list[Split]:
+def _splits(
+    shards: Shards | None, local_shape: Sequence[int], axes: Sequence[int], local_axes: Sequence[int]
+) -> list[Split]:
     return [
-        shards.split(axis) if shards and axis not in local_axes else Split((), (torch.arange(local_shape[axis], device="cpu"),))
+        shards.split(axis)
+        if shards and axis not in local_axes
+        else Split((), (torch.arange(local_shape[axis], device="cpu"),))
         for axis in axes
     ]

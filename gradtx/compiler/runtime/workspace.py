@@ -70,7 +70,11 @@ class Workspace:
         touched: list[Sequence[Node]] = [
             [*body.loads, *(target for target, _ in body.stores)] for kernel in plan.kernels for body in bodies(kernel)
         ]
-        touched += [*(each.reductions for each in plan.rounds), *(call.args for call in plan.calls), *plan.conditions.values()]
+        touched += [
+            *(each.reductions for each in plan.rounds),
+            *(call.args for call in plan.calls),
+            *plan.conditions.values(),
+        ]
         touched += [[arg for store in plan.opaque_stores for arg in store]]
         self.nodes = _without_opaque([node.whole for nodes in touched for node in nodes])
 

@@ -17,7 +17,18 @@ Form: TypeAlias = tuple[Shape, torch.dtype]
 Key: TypeAlias = tuple[str, ...]  # Where an output stands in a `Result`.
 
 # A tensor on the meta device answers these as the real one would.
-_HARMLESS = {"shape", "size", "numel", "__len__", "ndim", "dim", "dtype", "is_floating_point", "_version", "is_inference"}
+_HARMLESS = {
+    "shape",
+    "size",
+    "numel",
+    "__len__",
+    "ndim",
+    "dim",
+    "dtype",
+    "is_floating_point",
+    "_version",
+    "is_inference",
+}
 # Code outside torch would follow the address.
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "numpy", "__dlpack__", "__cuda_array_interface__"}
 
@@ -58,7 +69,8 @@ class _Reads(TorchFunctionMode):
             if name_of(func) in _ADDRESSES:
                 raise RuntimeError("A tensor with no data has no address.")
             if name_of(func) not in _HARMLESS:
-                self.used.update(map(id, optree.tree_leaves((args, kwargs))))
+                given: Any = args, kwargs
+                self.used.update(map(id, optree.tree_leaves(given)))
             return func(*args, **kwargs or {})
         except Exception:
             self.has_failed = True

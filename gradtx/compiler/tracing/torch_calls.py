@@ -70,7 +70,9 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
     for position, key in enumerate(called.gives):
         like = known.node(declared[key])
         if key == _UPDATE:
-            result.update = call_result(known, call, position, like, dtype=called.update_dtype or like.dtype).to(like.dtype)
+            result.update = call_result(known, call, position, like, dtype=called.update_dtype or like.dtype).to(
+                like.dtype
+            )
             continue
         output = call_result(known, call, position, like, replaces=like.entry if like.is_opaque else None)
         _put(result, key, output)
@@ -121,7 +123,9 @@ class _CalledRule:
                 # The arguments of a parameter with no dimensions are all widened first.
                 if not shape or None in forms.values():
                     return {}
-                found = rehearse(lambda given: _changes(self._given(given, known.device)), self._forms[shape], known.device)
+                found = rehearse(
+                    lambda given: _changes(self._given(given, known.device)), self._forms[shape], known.device
+                )
                 if found is None:
                     return {}
                 rehearsals[shape] = found
@@ -148,12 +152,16 @@ class _CalledRule:
         placeholders = {}
         for position in self._unread or ():
             (size, dtype), dims = self._forms[shape][position], self._dims[position]
-            placeholders[position] = torch.empty(shape_of(dims, seen_shape) if dims else size, dtype=dtype, device="meta")
+            placeholders[position] = torch.empty(
+                shape_of(dims, seen_shape) if dims else size, dtype=dtype, device="meta"
+            )
         return placeholders
 
     def _given(self, tensors: dict[int, Tensor], device: torch.device) -> Invocation:
         filled = dict(enumerate(self.leaves)) | tensors
-        return with_arguments(self.invocation, self._structure.unflatten(filled.values()), device=device, keeps_narrow=True)
+        return with_arguments(
+            self.invocation, self._structure.unflatten(filled.values()), device=device, keeps_narrow=True
+        )
 
 
 def _form(known: StandIns, argument: Tensor, member: TrackedParam) -> Form | None:

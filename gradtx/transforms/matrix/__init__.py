@@ -1,0 +1,1 @@
+"""Optimizers that see a weight as a matrix: Muon, SOAP and Shampoo."""

@@ -1,0 +1,42 @@
+"""What SOAP and Shampoo do along one axis of a tensor. Their matrices may have leading dimensions, for blocks."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core import Entries
+
+
+def by_axis(state: Entries, kind: str) -> dict[int, Tensor]:
+    """The entries `<kind>_<axis>`."""
+    return {int(name.rpartition("_")[2]): entry for name, entry in state.items() if name.rpartition("_")[0] == kind}
+
+
+def named(kind: str, tensors: dict[int, Tensor]) -> Entries:
+    return {f"{kind}_{axis}": tensor for axis, tensor in tensors.items()}
+
+
+def averaged_factors(state: Entries, grad: Tensor, beta: Tensor) -> Entries:
+    """Each entry `factor_<axis>`, moved toward the Gram matrix of the gradient along that axis."""
+    factors = {}
+    for axis, factor in by_axis(state, "factor").items():
+        blocks = factor.ndim - 2
+        rows = grad.movedim(blocks + axis, blocks).flatten(blocks + 1)
+        factors[axis] = torch.lerp(rows @ rows.mT, factor, beta.to(factor.dtype))
+    return named("factor", factors)
+
+
+def multiplied(x: Tensor, matrices: dict[int, Tensor]) -> Tensor:
+    """Along each axis, the sum over the matrix's first index: `A^T X B` for a matrix."""
+    for axis, matrix in matrices.items():
+        blocks = matrix.ndim - 2
+        if axis == 0:
+            x = (matrix.mT @ x.flatten(blocks + 1)).reshape(x.shape)
+        else:
+            moved = x.movedim(blocks + axis, -1)
+            x = (moved.flatten(blocks, -2) @ matrix).reshape(moved.shape).movedim(-1, blocks + axis)
+    return x
+
+
+def finite(x: Tensor) -> Tensor:
+    """Decompositions raise on NaN, and a rule may run behind a closed gate."""
+    return x.nan_to_num(0.0, 0.0, 0.0)
