@@ -28,6 +28,7 @@ REASONS = "|".join(
         "a number that they cannot hold",
         "shifts booleans",
         "takes the positions",
+        "round with decimals",
     ]
 )
 

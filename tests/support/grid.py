@@ -91,8 +91,6 @@ def cases_of(dtype):
 
 if __name__ == "__main__":
     os.environ["GRADTX_STRICT"] = "1"
-    chosen = [
-        case for each in DTYPES for case in cases_of(each) if case.name in sys.argv
-    ]
+    chosen = [case for each in DTYPES for case in cases_of(each) if case.name in sys.argv]
     assert chosen, f"No table of formulas has any of {sys.argv[1:]}."
     print(f"{len(chosen)} cases agree with torch. Not fused: {check(chosen, 'cpu', 'C++') or 'none'}")

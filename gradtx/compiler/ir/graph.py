@@ -69,7 +69,9 @@ class Graph:
         if is_logical and op in (Op.LT, Op.LE):
             args = tuple(arg.to(torch.int32) for arg in args)
         if len(constants := [arg for arg in args if isinstance(arg, Constant)]) == len(args):
-            result = OPERATIONS[op].torch(*(torch.tensor(each.value, dtype=each.dtype, device="cpu") for each in constants))
+            result = OPERATIONS[op].torch(
+                *(torch.tensor(each.value, dtype=each.dtype, device="cpu") for each in constants)
+            )
             return self.constant(result.item(), result.dtype)
         return self.add(Elementwise(torch.bool if op in COMPARISONS else args[0].dtype, *_span(args), args, op=op))
 
