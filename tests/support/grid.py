@@ -14,6 +14,7 @@ LENGTH = 1280  # All pairs of special values fit.
 # Python numbers, for the operations that treat some apart.
 NUMBERS = {
     "pow": [0, 1, 2, 3, 4, 5, 0.5, -0.5, -1, -2, 1.7],
+    "xlogy": [0, 1, 1.003, -2],
     **{name: [3, 0.75] for name in ("remainder", "fmod", "floor_divide")},
     **{name: [1.003] for name in ("add", "sub", "rsub", "mul", "div", "lt", "eq", "clamp_min", "copysign")},
     **{name: [3, 70] for name in ("__lshift__", "__rshift__")},

@@ -14,7 +14,7 @@ INTEGERS = (torch.int64, torch.int32, torch.int16)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 # Their results may differ from torch's by a few units in the last place. All others must have the same bits.
-ROUNDED = "atan atan2 cos erf exp exp2 expm1 hypot log log10 log1p log2 pow rsqrt sigmoid sin sqrt tanh"
+ROUNDED = "atan atan2 cos erf exp exp2 expm1 hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh sqrt tanh xlogy"
 ROUNDED += " dot linalg_vector_norm mean std sum var"
 
 

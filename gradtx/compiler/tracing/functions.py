@@ -62,6 +62,14 @@ def log1p(x: Node) -> Node:
     return (moved.eq(1) | x.eq(math.inf)).select(x, moved.apply(Op.LOG) * (x / (moved - 1)))
 
 
+def sinh(x: Node) -> Node:
+    size = absolute(x)
+    grown = expm1(size)
+    # The exponential overflows a little before the result does, so a large one is taken in two halves.
+    root = (size / 2).apply(Op.EXP)
+    return copysign((size < 700).select((grown + grown / (grown + 1)) / 2, root / 2 * root), x)
+
+
 def tanh(x: Node) -> Node:
     grown = expm1(minimum(x, x.like(30)) * 2)
     return grown / (grown + 2)

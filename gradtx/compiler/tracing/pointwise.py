@@ -109,9 +109,11 @@ POINTWISE: dict[str, Formula] = {
     "rsqrt": lambda x: 1 / x.apply(Op.SQRT),
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "sigmoid": lambda x: 1 / ((-x).apply(Op.EXP) + 1),
+    "sinh": _in_float64(functions.sinh),
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "tanh": _in_float64(functions.tanh),
     "trunc": arithmetic.trunc,
+    "xlogy": lambda x, y: (x.eq(0) & ~is_nan(y)).select(0, x * y.apply(Op.LOG)),
 }
 
 # These give booleans, and compute in the dtype that their arguments promote to.
