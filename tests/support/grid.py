@@ -58,6 +58,8 @@ def pointwise_cases(dtype):
             tensors[1] = tensors[1].masked_fill(is_refused, 1)
         cases += [Case(name, function, tuple(tensors), options) for options in ({}, *OPTIONS.get(name, ()))]
         cases += [Case(name, function, (tensors[0], number), {}) for number in NUMBERS.get(name, ())]
+        if name in NUMBERS and name not in DIVISIONS and arity(name) == 2 and hasattr(torch, name):
+            cases.append(Case(name, getattr(torch, name), (NUMBERS[name][-1], tensors[0]), {}))
         if name in ("add", "mul", "div", "lt"):
             scalar = torch.tensor(1.003, dtype=torch.float64)  # As a hyperparameter arrives.
             cases += [Case(name, function, pair, {}) for pair in itertools.permutations([tensors[0], scalar])]
@@ -94,4 +96,5 @@ if __name__ == "__main__":
     os.environ["GRADTX_STRICT"] = "1"
     chosen = [case for each in DTYPES for case in cases_of(each) if case.name in sys.argv]
     assert chosen, f"No table of formulas has any of {sys.argv[1:]}."
-    print(f"{len(chosen)} cases agree with torch. Not fused: {check(chosen, 'cpu', 'C++') or 'none'}")
+    reasons = check(chosen, "cpu", "C++")
+    print(f"{len(chosen) - len(reasons)} fused cases agree with torch. Run through torch: {reasons or 'none'}")

@@ -68,7 +68,9 @@ def special_values(dtype):
         return torch.tensor([0, *sizes, *(-size for size in sizes), info.min], dtype=dtype)
     info = torch.finfo(dtype)
     small = [info.tiny * info.eps, info.tiny, 1e-4, 0.1, 0.5, 1 - info.eps]
-    sizes = [0, *small, 1, 1.5, 2, 2.5, 3, 1000, 1 / info.eps + 1, math.sqrt(info.max) * 5, info.max, math.inf]
+    # Just where `exp`, a count and a square each run out of range or digits.
+    edges = [math.log(info.max) + 0.3, 1 / info.eps + 1, math.sqrt(info.max) * 5]
+    sizes = [0, *small, 1, 1.5, 2, 2.5, 3, 1000, *edges, info.max, math.inf]
     return torch.tensor([*sizes, *(-float(size) for size in sizes), math.nan], dtype=torch.float64).to(dtype)
 
 
