@@ -14,7 +14,7 @@ INTEGERS = (torch.int64, torch.int32, torch.int16)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 # Their results may differ from torch's by a few units in the last place. All others must have the same bits.
-ROUNDED = "atan atan2 cos erf exp exp2 expm1 hypot log log10 log1p log2 pow rsqrt sigmoid sin sqrt tanh"
+ROUNDED = "atan atan2 cos erf exp exp2 expm1 hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh sqrt tanh xlogy"
 ROUNDED += " dot linalg_vector_norm mean std sum var"
 
 
@@ -68,7 +68,9 @@ def special_values(dtype):
         return torch.tensor([0, *sizes, *(-size for size in sizes), info.min], dtype=dtype)
     info = torch.finfo(dtype)
     small = [info.tiny * info.eps, info.tiny, 1e-4, 0.1, 0.5, 1 - info.eps]
-    sizes = [0, *small, 1, 1.5, 2, 2.5, 3, 1000, 1 / info.eps + 1, math.sqrt(info.max) * 5, info.max, math.inf]
+    # Just where `exp`, a count and a square each run out of range or digits.
+    edges = [math.log(info.max) + 0.3, 1 / info.eps + 1, math.sqrt(info.max) * 5]
+    sizes = [0, *small, 1, 1.5, 2, 2.5, 3, 1000, *edges, info.max, math.inf]
     return torch.tensor([*sizes, *(-float(size) for size in sizes), math.nan], dtype=torch.float64).to(dtype)
 
 
