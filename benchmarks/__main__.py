@@ -72,7 +72,7 @@ def main() -> None:
         "--only", metavar="REGEX", default="", help="time only the baseline and the matching candidates"
     )
     parser.add_argument(
-        "--full", action="store_true", help="add three cases, and the peers that take a minute to build"
+        "--full", action="store_true", help="add the slow cases, and the peers that take a minute to build"
     )
     parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the first case")

@@ -15,8 +15,10 @@ LR = 3e-4
 BASELINE, FULL_STACK, STREAM = "torch fused AdamW + clip", "gradtx full stack", "loop that only streams the bytes"
 ADAFACTORS = "gradtx Adafactor", "transformers Adafactor"
 HOSTS = "gradtx full stack, plain tensors", "gradtx full stack, FSDP2"
+MUONS = "torch Muon", "gradtx Muon", "gradtx Muon, gram=True", "gradtx NorMuon"
+SOAPS = "pytorch-optimizer SOAP", "gradtx SOAP", "HeavyBall SOAP"
 # Each takes a minute to build.
-SLOW_PEERS = "torch.compile(AdamW.step) + clip", "HeavyBall AdamW + clip", "DeepSpeed CPUAdam, no clip"
+SLOW_PEERS = "torch.compile(AdamW.step) + clip", "HeavyBall AdamW + clip", "DeepSpeed CPUAdam, no clip", SOAPS[2]
 
 
 class Candidate(NamedTuple):
@@ -98,6 +100,28 @@ def _heavyball(params: list[Tensor]) -> Any:
     return heavyball.AdamW(params, LR, weight_decay=0.01)
 
 
+def _heavyball_soap(params: list[Tensor]) -> Any:
+    import heavyball
+
+    return heavyball.SOAP(params, LR, betas=(0.95, 0.95), precondition_frequency=10, max_precond_dim=10_000)
+
+
+def _soap(params: list[Tensor]) -> Any:
+    import pytorch_optimizer
+
+    return pytorch_optimizer.SOAP(params, LR)
+
+
+def _ten_steps(builder: "Builder") -> "Builder":
+    """A whole period, so that the change of basis counts."""
+
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        one = builder(params, grads)
+        return one._replace(step=lambda: [one.step() for _ in range(10)])
+
+    return build
+
+
 def _cpu_adam(params: list[Tensor]) -> Any:
     if params[0].is_cuda:
         raise ImportError("it steps only tensors on the CPU")
@@ -169,4 +193,11 @@ CANDIDATES: dict[str, Builder] = {
     SLOW_PEERS[0]: _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
     SLOW_PEERS[1]: _peer(_heavyball),
     SLOW_PEERS[2]: _peer(_cpu_adam, clip=False),
+    MUONS[0]: _peer(lambda params: torch.optim.Muon(params, LR), clip=False),
+    MUONS[1]: _ours(gx.muon(LR)),
+    MUONS[2]: _ours(gx.muon(LR, gram=True)),
+    MUONS[3]: _ours(gx.normuon(LR)),
+    SOAPS[0]: _ten_steps(_peer(_soap, clip=False)),
+    SOAPS[1]: _ten_steps(_ours(gx.soap(LR))),
+    SOAPS[2]: _ten_steps(_peer(_heavyball_soap, clip=False)),
 }

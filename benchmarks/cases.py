@@ -3,8 +3,8 @@
 import random
 from typing import NamedTuple
 
-from benchmarks.candidates import ADAFACTORS, BASELINE, CANDIDATES, FULL_STACK, HOSTS, STREAM
-from benchmarks.shapes import Shapes, gpt2_small, lora, resnet50
+from benchmarks.candidates import ADAFACTORS, BASELINE, CANDIDATES, FULL_STACK, HOSTS, MUONS, SOAPS, STREAM
+from benchmarks.shapes import Shapes, gpt2_hidden, gpt2_small, lora, resnet50
 
 
 class Case(NamedTuple):
@@ -18,15 +18,19 @@ _FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
 _RAGGED = random.Random(0)
 
 CASES = {
-    "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in HOSTS], 11),
+    "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in (*HOSTS, *MUONS, *SOAPS)], 11),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
     "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 41),
     "resnet50": Case("ResNet-50", resnet50(), _FACTORED, 21),
     "lora8": Case("LoRA of rank 8", lora(8), _FACTORED, 21),
     "lora16": Case("LoRA of rank 16", lora(16), _FACTORED, 21),
     "fsdp2": Case("The host's time: GPT-2's 148 tensors at a width of 8", gpt2_small(8, 8, 8), list(HOSTS), 101),
+    "muon": Case("256 matrices of 64 x 256", [(64, 256)] * 256, list(MUONS), 11),
+    "muon-gpt2": Case("GPT-2's hidden matrices", gpt2_hidden(), list(MUONS), 5),
+    "muon-memory": Case("128 matrices of 1,000 x 1,000", [(1000, 1000)] * 128, list(MUONS[:2]), 2),
+    "soap": Case("Ten steps on the hidden matrices of GPT-2 at a width of 192", gpt2_hidden(192), list(SOAPS), 5),
     "10000x4k": Case("10,000 tensors of 4,096", [(4096,)] * 10_000, _FEW, 21),
     "1000x40k": Case("1,000 tensors of 40,960", [(40_960,)] * 1000, _FEW, 21),
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),
 }
-SLOW_CASES = "10000x4k", "1000x40k", "tiny"
+SLOW_CASES = "muon-gpt2", "muon-memory", "soap", "10000x4k", "1000x40k", "tiny"

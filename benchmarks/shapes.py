@@ -13,6 +13,10 @@ def gpt2_small(width: int = 768, vocabulary: int = 50257, positions: int = 1024)
     return [(vocabulary, width), (positions, width), *(norm + attention + norm + mlp) * 12, *norm]
 
 
+def gpt2_hidden(width: int = 768) -> Shapes:
+    return [shape for shape in gpt2_small(width)[2:] if len(shape) == 2]
+
+
 def resnet50() -> Shapes:
     def convolution(inputs: int, outputs: int, size: int) -> Shapes:
         """With its batch norm."""

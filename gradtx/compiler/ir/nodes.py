@@ -29,7 +29,7 @@ DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int16, torch.
 
 class Called(Protocol):
     def __call__(self, tensors: list[Tensor], /, *, device: torch.device, shapes: tuple[Shape, Shape]) -> list[Tensor]:
-        """`shapes` are the member's own, and that of the slice of it that the tensors belong to."""
+        """`shapes` are the member's own, and that of the slice of it, or the stack, that the tensors belong to."""
 
 
 class Part(NamedTuple):

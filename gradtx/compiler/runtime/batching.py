@@ -14,6 +14,12 @@ Argument: TypeAlias = Tensor | Sequence[Tensor]  # The same for all members, or 
 Function: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
 
 
+def run_stacked(function: Function, arguments: list[Argument]) -> list[Sequence[Tensor]]:
+    """For a function that takes a leading dimension itself."""
+    outputs = function([each if isinstance(each, Tensor) else _stacked(each) for each in arguments])
+    return [each.contiguous().unbind() for each in outputs]
+
+
 class Batcher:
     def __init__(self) -> None:
         self.why_not: str | None = None

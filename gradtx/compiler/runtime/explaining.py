@@ -83,8 +83,12 @@ def _buckets(calls: TorchCalls) -> list[str]:
 
 
 def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
-    calls = {call.stage: call.reason for call in plan.calls if call.stage}
-    lines = [f"Fallback: {stage} runs through torch, because it {reason}" for stage, reason in calls.items()]
+    # What runs on every step matters most, so it is named in the place of a stage's periodic rules.
+    calls = {call.stage: call for call in sorted(plan.conditions, key=lambda call: not call.is_periodic)}
+    lines = [
+        f"Fallback: {'a periodic rule of ' * call.is_periodic}{stage} runs through torch, because it {call.reason}"
+        for stage, call in calls.items()
+    ]
     if copied:
         lines.append(f"Fallback: torch copies tensors of {', '.join(copied)}, because their strides do not fit")
     return lines or ["Every stage is fused"]

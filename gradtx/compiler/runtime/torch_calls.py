@@ -12,7 +12,7 @@ from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, Node, N
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Round, bodies
-from gradtx.compiler.runtime.batching import Argument, Batcher
+from gradtx.compiler.runtime.batching import Argument, Batcher, run_stacked
 from gradtx.compiler.runtime.gates import Gates
 from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.transfers import ByMember, Transfer
@@ -161,8 +161,12 @@ class TorchCalls:
             return [self._shaped(each, dims, seen_shape) for each in given]
 
         arguments = [argument(at, *each) for at, each in enumerate(zip(call.args, call.inputs, strict=True))]
-        function = partial(call.function, device=self.workspace.device, shapes=(shape, seen_shape))
-        outputs = self.batchers[call].run(function, arguments, len(members))
+        function = partial(call.function, device=self.workspace.device)
+        differing = [dims for each, dims in zip(arguments, call.inputs, strict=True) if not isinstance(each, Tensor)]
+        if call.batch_dims and len(members) > 1 and len(shape) > 1 and differing and all([*differing, *call.outputs]):
+            outputs = run_stacked(partial(function, shapes=(shape, (len(members), *seen_shape))), arguments)
+        else:
+            outputs = self.batchers[call].run(partial(function, shapes=(shape, seen_shape)), arguments, len(members))
         # A result may be a view of a parameter or of state, which is about to change. Offers are done with by then.
         changing = {
             tensor.untyped_storage()

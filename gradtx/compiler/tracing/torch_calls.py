@@ -149,12 +149,11 @@ class _CalledRule:
 
     def _placeholders(self, shape: Shape, seen_shape: Shape) -> dict[int, Tensor]:
         """For the arguments that the rule does not read. Using one after all is an error, not a wrong number."""
-        placeholders = {}
+        placeholders, stacked = {}, len(seen_shape) - len(shape)
         for position in self._unread or ():
             (size, dtype), dims = self._forms[shape][position], self._dims[position]
-            placeholders[position] = torch.empty(
-                shape_of(dims, seen_shape) if dims else size, dtype=dtype, device="meta"
-            )
+            size = seen_shape[:stacked] + shape_of(dims, seen_shape[stacked:]) if dims else size
+            placeholders[position] = torch.empty(size, dtype=dtype, device="meta")
         return placeholders
 
     def _given(self, tensors: dict[int, Tensor], device: torch.device) -> Invocation:

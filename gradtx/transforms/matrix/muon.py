@@ -62,7 +62,7 @@ def orthogonalize(
     def narrow(state: Entries, grad: Tensor, param: Tensor) -> Output:
         return Output(values={"narrow_update": grad.bfloat16()})
 
-    @each_tensor(in_buckets=True, batch_dims=view == "batch")
+    @each_tensor(in_buckets=True, batch_dims=view != "flatten")
     def iterate(state: Entries, grad: Tensor, param: Tensor, *, narrow_update: Tensor, eps: Tensor) -> Output:
         def of_block(block: Tensor) -> Tensor:
             result = iteration(block, eps)
@@ -145,7 +145,7 @@ def _normalize_rows(beta2: Hyperparameter, row_eps: Hyperparameter, matrices: Ma
             return by_row.sum(-1, keepdim=True)
         return matrices.map(lambda block: block.sum(-2, keepdim=True).expand_as(block), by_row[..., None])[..., 0]
 
-    @each_tensor(in_buckets=True, batch_dims=matrices.view == "batch")
+    @each_tensor(in_buckets=True, batch_dims=matrices.view != "flatten")
     def update(state: Entries, grad: Tensor, param: Tensor, *, beta2: Tensor, row_eps: Tensor) -> Output:
         along_rows = tuple(range(state["exp_avg_sq_row"].ndim, grad.ndim))
         squares = widen(grad).square().mean(along_rows)

@@ -47,7 +47,7 @@ class NewtonSchulz:
         """The matrices are in bfloat16, in the last two dimensions."""
         x = matrices.flatten(0, -3) if matrices.ndim > 3 else matrices
         short, long = sorted(x.shape[-2:])
-        size = norm(x, (-2, -1), keepdim=True)
+        size = _frobenius_norms(x)
         # Polar Express diverges above 1, so it leaves room for rounding.
         size = 1.02 * size + eps if self._is_polar else size.clamp(min=eps)
         if not self._gram or 2 * long <= 3 * short:
@@ -58,6 +58,14 @@ class NewtonSchulz:
         for first in range(-1, len(self._triples), 3):
             x = _iterate_on_gram(x, self._triples[max(0, first) : first + 3])
         return x.reshape(matrices.shape)
+
+
+def _frobenius_norms(x: Tensor) -> Tensor:
+    """As safe as `norm`, without a copy in float64: a power of two brings the squares into range."""
+    largest = x.detach().abs().amax((-2, -1), keepdim=True).float()
+    scale = (-largest.clamp(2.0**-120, 2.0**120).log2().floor()).exp2()
+    by_row = torch.linalg.vector_norm(x * scale.to(x.dtype), dim=-1, keepdim=True, dtype=torch.float32)
+    return norm(by_row, (-2,), keepdim=True) / scale
 
 
 def _iterate(x: Tensor, triples: list[Triple]) -> Tensor:

@@ -41,7 +41,7 @@ class Matrices:
 
     def rows_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of a tensor with one value for each row."""
-        return tuple(shape[:-1] if self.view == "batch" else shape[:1])
+        return tuple(shape[:1] if self.view == "flatten" else shape[:-1])
 
     def block_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         """Where the blocks are equal."""
@@ -50,7 +50,7 @@ class Matrices:
 
     def map(self, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         """Apply to each block a function that takes matrices in the last two dimensions, and keeps their shape."""
-        whole = tensor if self.view == "batch" else tensor.flatten(1)
+        whole = tensor.flatten(1) if self.view == "flatten" else tensor
         if self.sizes:
             mapped = torch.cat([function(block) for block in whole.split_with_sizes(self.sizes, -2)], -2)
         else:
