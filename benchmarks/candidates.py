@@ -113,11 +113,11 @@ def _soap(params: list[Tensor]) -> Any:
 
 
 def _ten_steps(builder: "Builder") -> "Builder":
-    """A whole period, so that the change of basis counts."""
+    """A whole period, so that the change of basis counts. HeavyBall consumes gradients, so each step gets new ones."""
 
     def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         one = builder(params, grads)
-        return one._replace(step=lambda: [one.step() for _ in range(10)])
+        return one._replace(step=lambda: [(one.prepare(), one.step()) for _ in range(10)])
 
     return build
 

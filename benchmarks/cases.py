@@ -29,8 +29,9 @@ CASES = {
     "muon-gpt2": Case("GPT-2's hidden matrices", gpt2_hidden(), list(MUONS), 5),
     "muon-memory": Case("128 matrices of 1,000 x 1,000", [(1000, 1000)] * 128, list(MUONS[:2]), 2),
     "soap": Case("Ten steps on the hidden matrices of GPT-2 at a width of 192", gpt2_hidden(192), list(SOAPS), 5),
+    "soap-gpt2": Case("Ten steps on the matrices of one block of GPT-2", gpt2_hidden()[:4], list(SOAPS), 3),
     "10000x4k": Case("10,000 tensors of 4,096", [(4096,)] * 10_000, _FEW, 21),
     "1000x40k": Case("1,000 tensors of 40,960", [(40_960,)] * 1000, _FEW, 21),
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),
 }
-SLOW_CASES = "muon-gpt2", "muon-memory", "soap", "10000x4k", "1000x40k", "tiny"
+SLOW_CASES = "muon-gpt2", "muon-memory", "soap", "soap-gpt2", "10000x4k", "1000x40k", "tiny"

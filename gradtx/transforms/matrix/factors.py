@@ -6,6 +6,9 @@ from torch import Tensor
 from gradtx.core import Entries
 
 
+_LEAST_STRIPE, _MOST_STRIPES = 192, 8
+
+
 def by_axis(state: Entries, kind: str) -> dict[int, Tensor]:
     """The entries `<kind>_<axis>`."""
     return {int(name.rpartition("_")[2]): entry for name, entry in state.items() if name.rpartition("_")[0] == kind}
@@ -16,13 +19,34 @@ def named(kind: str, tensors: dict[int, Tensor]) -> Entries:
 
 
 def averaged_factors(state: Entries, grad: Tensor, beta: Tensor) -> Entries:
-    """Each entry `factor_<axis>`, moved toward the Gram matrix of the gradient along that axis."""
+    """Each entry `factor_<axis>`, moved toward the Gram matrix of the gradient along that axis.
+
+    Only the upper triangle is sure to be kept.
+    """
     factors = {}
     for axis, factor in by_axis(state, "factor").items():
         blocks = factor.ndim - 2
         rows = grad.movedim(blocks + axis, blocks).flatten(blocks + 1)
-        factors[axis] = torch.lerp(rows @ rows.mT, factor, beta.to(factor.dtype))
+        factors[axis] = torch.lerp(_upper_gram(rows), factor, beta.to(factor.dtype))
     return named("factor", factors)
+
+
+def _upper_gram(rows: Tensor) -> Tensor:
+    """Stripes that start at the diagonal save up to 44% of the work. Below them are zeros."""
+    count = rows.shape[-2]
+    height = max(_LEAST_STRIPE, -(-count // _MOST_STRIPES))
+    if count < 2 * height:
+        return rows @ rows.mT
+    gram = rows.new_zeros(*rows.shape[:-1], count)
+    for first in range(0, count, height):
+        gram[..., first : first + height, first:] = rows[..., first : first + height, :] @ rows[..., first:, :].mT
+    return gram
+
+
+def symmetric(factor: Tensor) -> Tensor:
+    """From its upper triangle."""
+    positions = torch.arange(factor.shape[-1], device=factor.device)
+    return torch.where(positions[:, None] <= positions, factor, factor.mT)
 
 
 def multiplied(x: Tensor, matrices: dict[int, Tensor]) -> Tensor:

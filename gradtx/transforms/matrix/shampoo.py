@@ -145,7 +145,7 @@ def _precondition(shampoo_beta: Hyperparameter, ridge: Hyperparameter, frequency
 def _inverse_root(factors: Tensor, degree: int, ridge: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's root, and whether that failed. A block that has seen only zeros keeps the old one too."""
     try:
-        values, vectors = torch.linalg.eigh(finite(factors))
+        values, vectors = torch.linalg.eigh(finite(factors), "U")
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return old, old.new_ones(len(old), dtype=torch.bool)
     largest = values[:, -1:]

@@ -25,7 +25,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import MOST_FACTOR_SIZE, MOST_STEPS, check_count
 from gradtx.core.rules import names
 from gradtx.transforms.adam import Betas, scale_by_adam
-from gradtx.transforms.matrix.factors import averaged_factors, by_axis, finite, multiplied, named
+from gradtx.transforms.matrix.factors import averaged_factors, by_axis, finite, multiplied, named, symmetric
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import scale_by_lr
 
@@ -158,15 +158,15 @@ def _inverted(bases: dict[int, Tensor]) -> dict[int, Tensor]:
 def _eigenvectors(factor: Tensor) -> Tensor:
     """By falling eigenvalue."""
     try:
-        vectors: Tensor = torch.linalg.eigh(finite(factor)).eigenvectors
+        vectors: Tensor = torch.linalg.eigh(finite(factor), "U").eigenvectors
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        vectors = torch.linalg.eigh(finite(factor).double()).eigenvectors.to(factor.dtype)
+        vectors = torch.linalg.eigh(finite(factor).double(), "U").eigenvectors.to(factor.dtype)
     return vectors.flip(-1)
 
 
 def _power_step(factor: Tensor, basis: Tensor) -> Tensor:
     """QR must take the columns by falling eigenvalue. They then go back to their places, so no state needs sorting."""
-    product = finite(factor @ basis)
+    product = finite(symmetric(factor) @ basis)
     order = (basis * product).sum(0).argsort(descending=True, stable=True)
     vectors: Tensor = torch.linalg.qr(product.index_select(1, order)).Q
     return vectors.index_select(1, order.argsort())
