@@ -18,7 +18,9 @@ _FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
 _RAGGED = random.Random(0)
 
 CASES = {
-    "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in (*HOSTS, *MUONS, *SOAPS)], 11),
+    "gpt2": Case(
+        "GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in (*HOSTS, *MUONS, *SOAPS)], 11
+    ),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
     "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 41),
     "resnet50": Case("ResNet-50", resnet50(), _FACTORED, 21),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.candidates import BASELINE, CANDIDATES, FULL_STACK, HOSTS, MUONS, SLOW_PEERS
+from benchmarks.candidates import BASELINE, CANDIDATES, FULL_STACK, HOSTS, SLOW_PEERS
 from benchmarks.cases import CASES, Case
 from benchmarks.measuring import measure
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ranks
+from tests.support import ranks, run_ranks
 from tests.support.runs import assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -19,9 +19,11 @@ def finished(tmp_path_factory):
 
     def folder_of(world):
         if world not in folders:
+            if world == 3:
+                folder_of(2)  # It resumes what two ranks have saved.
             folders[world] = tmp_path_factory.mktemp("ranks")
             env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-            command = [sys.executable, "-m", "tests.support.ranks", str(world)]
+            command = [sys.executable, "-m", "tests.support.run_ranks", str(world)]
             processes = [subprocess.Popen([*command, str(rank), folders[world]], env=env) for rank in range(world)]
             try:
                 assert [process.wait(timeout=420) for process in processes] == [0] * world
@@ -34,7 +36,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("world", "name"), [(world, name) for world, names in ranks.SCENARIOS.items() for name in names]
+    ("world", "name"), [(world, name) for world, names in run_ranks.ranks.SCENARIOS.items() for name in names]
 )
 def test_scenario_passes_on_every_rank(finished, world, name):
     for rank in range(world):

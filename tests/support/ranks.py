@@ -1,12 +1,8 @@
-"""Scenarios that run on each of several gloo ranks: `python -m tests.support.ranks WORLD RANK FOLDER`."""
+"""Scenarios that run on each of several gloo ranks."""
 
 import copy
-import datetime
 import functools
-import json
 import math
-import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gx
-from gradtx.compiler.runtime import torch_calls
+from gradtx.compiler.planning import buckets
 from gradtx.compiler.tracing import unrolling
 from gradtx.execution import inspecting
 from tests.support import random_rules
@@ -39,7 +35,7 @@ from tests.support.runs import (
 )
 from tests.support.user_rules import in_scaled_int16, rule
 
-SCENARIOS = {2: {}, 4: {}}
+SCENARIOS = {2: {}, 3: {}, 4: {}}
 FOLDER = Path()
 
 
@@ -183,7 +179,7 @@ def ranks_that_lack_different_gradients_all_raise(name, compile):
     opt = gx.Optimizer(params, optimizers()[name], compile=compile)
     opt.step()
     params[2].grad = None
-    assert count_collectives(opt.step) == 1
+    assert count_collectives(opt.step) == (2 if name == "muon" else 1)
     before, grad = saved_and_loaded(whole([params, opt.state_dict()["state"]])), params[dist.get_rank()].grad
     params[dist.get_rank()].grad = None
     with pytest.raises(ValueError, match="ranks disagree on which gradients are None"):
@@ -303,10 +299,10 @@ def explain_counts_every_collective():
     mesh = init_device_mesh("cpu", (2,))
     params = [sharded(torch.ones(shape), mesh, [Shard(0)]) for shape in [(3, 4), (4, 4), (4, 2), (3,)]]
     opt = gx.Optimizer(params, gx.chain(gx.skip_on_spike(), optimizers()["muon"], gx.record("step")), compile=False)
-    with mock.patch.object(torch_calls, "_GATHERED_ELEMENTS", 25):
+    with mock.patch.object(buckets, "BUCKET_ELEMENTS", 25):
         opt.step(loss=1.0)
-    assert count_collectives(functools.partial(opt.step, loss=1.0)) == 5
-    assert "Collectives: 5" in opt.explain()
+    assert count_collectives(functools.partial(opt.step, loss=1.0)) == 9
+    assert "Collectives: 9" in opt.explain()
 
 
 @scenario(2, ["adafactor"], ["muon"])
@@ -439,25 +435,3 @@ def pure_chain_on_dtensors():
     plain = random_tree(0, shapes={"w": (5, 3), "b": (4,)})
     params = {name: distribute_tensor(param, mesh, [Shard(0)]) for name, param in plain.items()}
     assert_close(whole(tx(tx.init(params), params, params)), tx(tx.init(plain), plain, plain))
-
-
-def main(world, rank, folder):
-    global FOLDER
-    FOLDER, results = folder, {}
-    torch.set_num_threads(1)
-    inspecting.NATIVE_FROM = 0
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
-    for name, run in SCENARIOS[world].items():
-        try:
-            run()
-            results[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -92,6 +92,17 @@ UNFUSABLE = {
 
 
 @gx.factory
+def polar_factor(**options):
+    """A matrix rule as a user writes it, for one matrix."""
+
+    @gx.each_tensor(**options)
+    def update(state, grad, param):
+        left, _, right = torch.linalg.svd(grad.nan_to_num(), full_matrices=False)
+        return gx.Output(left @ right)
+
+    return gx.per_tensor("polar", update)
+
+
 def in_scaled_int16(tx):
     """A wrapper that stores each element-wise entry as whole multiples of one scale."""
 

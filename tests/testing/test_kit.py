@@ -14,7 +14,7 @@ SHIPPED = [
     gx.adafactor(beta1=0.9, weight_decay=0.1),
     gx.adamw(gx.schedules.warmup_stable_decay(0.1, 1, 1, 2), amsgrad=True),
     gx.adaptive_grad_clip(0.1),
-    gx.add_decayed_weights(),
+    gx.add_decayed_weights(cautious=True),
     gx.average_weights(),
     gx.cautious(gx.scale_by_adam()),
     gx.clip(0.5),
@@ -29,7 +29,11 @@ SHIPPED = [
     gx.map_stages(gx.trace(), lambda stage: stage.replace(name="momentum")),
     gx.mask_zero_grads(),
     gx.muon(),
+    gx.normuon(view="flatten", ns_coefficients="polar_express"),
     gx.orthogonalize(),
+    gx.in_eigenbasis(gx.trace(), precondition_frequency=1),
+    gx.shampoo(precondition_frequency=2, block_size=3),
+    gx.soap(precondition_frequency=1),
     gx.partition({"vector": gx.sgd(0.1)}, by=lambda name, param: "vector" * (param.ndim == 1), default=gx.adamw()),
     gx.record("grad", ("norm", "l1", "rms", "avg", "min", "max")),
     gx.record_params(),
@@ -58,7 +62,7 @@ def test_shipped_transform_obeys_the_laws(tx):
 def test_every_public_transform_is_among_them():
     functions = {name: getattr(gx, name) for name in gx.__all__ if inspect.isfunction(getattr(gx, name))}
     factories = {name for name, each in functions.items() if each.__annotations__.get("return") is gx.Transform}
-    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {"per_tensor", "stage"}
+    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {"per_tensor", "stage", "muon_with_adamw"}
 
 
 def faulty(update, init=lambda param: {"m": torch.zeros_like(param)}):

@@ -102,7 +102,7 @@ def _roles(model: nn.Module) -> dict[str, str]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
             found[_WRAPPERS.sub("", name)] = id(param), _role(name, param, module, module in heads)
-    tied = {param: role for param, role in found.values() if _LABELS[role].startswith("adamw")}
+    tied = {param: role for param, role in reversed(found.values()) if _LABELS[role].startswith("adamw")}
     return {name: tied.get(param, role) for name, (param, role) in found.items()}
 
 

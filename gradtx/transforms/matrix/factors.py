@@ -5,7 +5,6 @@ from torch import Tensor
 
 from gradtx.core import Entries
 
-
 _LEAST_STRIPE, _MOST_STRIPES = 192, 8
 
 
