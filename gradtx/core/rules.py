@@ -106,7 +106,7 @@ def each_tensor(
         start: See `every`.
         in_buckets: If the rule runs through torch, each bucket of tensors may be written before the next is computed.
             That bounds the memory, but an error in a later bucket leaves half a step.
-        batch_dims: The rule treats each matrix in the last two dimensions alone. So it may get only a slice of the other
+        batch_dims: The rule treats each matrix in the last two dimensions alone. So it may get a slice of the other
             dimensions, or one more in front.
         basis: The rule takes the update into another basis, or back. In between, element gates hold nothing.
     """

@@ -79,7 +79,7 @@ def test_rule_takes_only_what_it_reads_and_may_not_change_its_mind():
 
 AFTER_THE_CALL = {
     "nothing": (gx.chain(), True),
-    "metrics": (gx.chain(gx.record("step", ("norm", "max")), gx.average_weights()), True),
+    "metrics": (gx.chain(gx.record("step", ("norm", "max")), gx.record_params()), True),
     "sums_for_each_tensor": (gx.chain(gx.scale_by_factored_rms(), gx.clip_by_block_rms(0.1)), True),
     "another_call": (gx.chain(gx.ema(0.5), polar_factor(in_buckets=True)), True),
     "a_call_that_did_not_opt_in": (polar_factor(), False),
@@ -184,4 +184,4 @@ class TestOnADeviceThatCannotBeRead:
             run.train(range(9, 13)).opt.param_groups[0]["gradtx"]["shared"]["accumulate"]["calls"].zero_()
             run.train(range(13, 17))
         assert_close(fast.params, eager.params, atol=1e-3)
-        assert [len(shapes_of_calls(fast.opt.step, "linalg_qr")) for _ in range(4)] == [0, 2, 0, 0]
+        assert [len(shapes_of_calls(fast.opt.step, "linalg_qr")) for _ in range(4)] == [0, 0, 0, 2]

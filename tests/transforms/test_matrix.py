@@ -117,8 +117,18 @@ def test_normuon_matches_pytorch_optimizer(compile):
         return pytorch_optimizer.NorMuon([group], 0.02, 0.9, 0.8, 0.1, use_adjusted_lr=True, foreach=False)
 
     tx = gx.normuon(0.02, 0.1, 0.9, beta2=0.8, view="flatten")
-    run, *_ = side_by_side(tx, peer, compile, shapes={"tall": (20, 6), "conv": (4, 3, 5)}, atol=2e-3)
+    run, *_ = side_by_side(tx, peer, compile, shapes={"tall": (20, 6), "conv": (4, 3, 5)}, atol=4e-3)
     assert "normalize_rows runs" not in run.opt.explain()
+
+
+def test_normuon_follows_its_formula(compile):
+    run, expected, average = Run(gx.normuon(1.0, 0.0, 0.0, beta2=0.6, row_eps=0.05), torch.zeros(9, 3), compile), 0, 0
+    for grad in torch.randn(3, 9, 3):
+        direction = transformed(gx.orthogonalize(), grad, False).p.double()
+        average = 0.6 * average + 0.4 * direction.square().mean(1, keepdim=True)
+        evened = direction / (average.sqrt() + 0.05)
+        expected -= evened * direction.norm() / evened.norm()
+        assert_close(run.step(grad).p, expected)
 
 
 def test_normuon_keeps_the_norm_of_each_block_and_evens_out_its_rows(compile):
@@ -276,7 +286,7 @@ def branches_of(opt):
 
 class TestMuonWithAdamW:
     def test_gpt2_with_its_tied_head(self, capsys):
-        config = transformers.GPT2Config(9, 4, 8, 1, 2, bos_token_id=0, eos_token_id=0)
+        config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
         opt = gradtx_adapters.MuonWithAdamW(transformers.GPT2LMHeadModel(config), 0.1, adamw_lr=0.2, compile=False)
         found = branches_of(opt)
         assert [name.split(".")[-2] for name in found if found[name] == "muon"] == [

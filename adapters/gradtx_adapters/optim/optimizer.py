@@ -172,7 +172,9 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
-        """Take a step. If it raises an error, nothing has changed. Ctrl-C leaves the whole step or none of it.
+        """Take a step. Ctrl-C leaves the whole step or none of it.
+
+        If it raises an error, nothing has changed, or else the optimizer refuses to go on until a checkpoint is loaded.
 
         Args:
             closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.

@@ -90,7 +90,7 @@ def _by_name(branches: dict[str, Transform], labels: dict[str, str]) -> Transfor
 
     def label(name: str, param: Tensor) -> str:
         if (bare := _WRAPPERS.sub("", name)) not in labels:
-            raise ValueError(f"muon_with_adamw was given a model that has no parameter {name!r}.")
+            raise ValueError(f"The model of muon_with_adamw has no parameter {name!r}. Pass its named_parameters().")
         return labels[bare]
 
     return partition(branches, by=label)
