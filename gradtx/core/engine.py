@@ -85,7 +85,6 @@ class _Scope:
     inputs: Entries
     offers: Entries
     open: Condition = None
-    waits: Condition = None  # The "wait" gates alone.
     own_gates: Condition = None
 
 
@@ -137,7 +136,7 @@ class Step:
                 by_label.setdefault(dict(own.route).get(step.number), []).append(own)
             for label, branch in step.branches.items():
                 params = by_label.get(label, [])
-                inner = _Scope(params, dict(scope.inputs), dict(scope.offers), scope.open, scope.waits)
+                inner = _Scope(params, dict(scope.inputs), dict(scope.offers), scope.open)
                 self._run_steps(branch, inner)
                 # To the later stages, a branch whose gate closed has no gradients.
                 for own in params:
@@ -150,10 +149,7 @@ class Step:
             self._schedules = self.hooks.invoke(invocation, None).metrics
             self._report(placed, self._schedules)
         if placed.counter is placed:
-            shared = self.shared[placed.name]
-            steps = self._period_counts[placed] = shared[PERIOD_COUNT]
-            # A guard does not hold this count, or the host could not know when work is due.
-            self.shared[placed.name] = self._held(shared, {PERIOD_COUNT: steps + 1}, scope.waits)
+            self._period_counts[placed] = self.shared[placed.name][PERIOD_COUNT]
         for rule in placed.stage.rules:
             if rule.per_tensor:
                 due = self._due(placed, rule)
@@ -162,9 +158,11 @@ class Step:
                 self._total(placed, rule, scope, [(own, parts) for own, parts in results if parts])
             else:
                 self._run_once(placed, rule, scope)
-        if placed.schedule_rule:
+        if placed.counts:
             shared = self.shared[placed.name]
-            self.shared[placed.name] = self._held(shared, {SCHEDULE_COUNT: shared[SCHEDULE_COUNT] + 1}, scope.open)
+            self.shared[placed.name] = self._held(
+                shared, {name: shared[name] + 1 for name in placed.counts}, scope.open
+            )
 
     def _due(self, placed: PlacedStage, rule: Rule) -> Condition:
         if not rule.is_periodic:
@@ -187,8 +185,6 @@ class Step:
             if rule.gate == "skip":
                 # A guard behind a closed gate decides nothing.
                 self._skipped = self._skipped | (~result.open if scope.open is None else scope.open & ~result.open)
-            else:
-                scope.waits = _both(scope.waits, result.open)
             scope.open = _both(scope.open, result.open)
             scope.own_gates = _both(scope.own_gates, result.open)
 

@@ -156,6 +156,8 @@ class Invocation:
             )
             error.entry = name
             raise error
+        # A matmul's rounding depends on the order in memory, which must not tell whether a gate has held the entry.
+        entry = entry.contiguous() if old.is_contiguous() else entry
         # The caller may go on to write into a gradient or a parameter.
         return entry.to(old.dtype, copy=any(entry is tensor for tensor in self.tensors))
 

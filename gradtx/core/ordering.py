@@ -5,10 +5,10 @@ from gradtx.core.rules import Rule
 
 
 def settle_order(steps: Steps) -> None:
+    _mark_rotated(steps, 0)
     along_routes(steps, _choose_counter, {})
     along_routes(steps, _check_order, {})
     along_routes(steps, _check_periodic_offers, {})
-    _mark_rotated(steps, 0)
 
 
 def has_gate(placed: PlacedStage, kind: str) -> bool:
@@ -28,11 +28,12 @@ def observed_length(steps: Steps) -> int:
 
 def _choose_counter(placed: PlacedStage, earlier: dict[str, PlacedStage | None]) -> None:
     """Stages share a count where they can, so that the compiler sees their rules to be due together."""
+    # Behind a gate fewer steps count. Inside another basis, though, stages must keep in time with its changes.
+    if has_gate(placed, "wait") or (has_gate(placed, "skip") and not placed.is_rotated):
+        earlier["counter"] = None
     if any(rule.is_periodic for rule in placed.stage.rules):
         counter = earlier.get("counter")
         placed.counter = earlier["counter"] = counter if counter and counter.is_on(placed.path) else placed
-    if has_gate(placed, "wait"):
-        earlier["counter"] = None
 
 
 def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:
@@ -56,7 +57,7 @@ def _check_periodic_offers(placed: PlacedStage, offered: dict[str, tuple[PlacedS
             if (by.counter, timed.every, timed.start) != (placed.counter, rule.every, rule.start):
                 raise ValueError(
                     f"{placed.name} takes {name!r}, which {by.name} offers only on some steps. Keep it in the state, "
-                    "or give both rules the same every= and start=, with no accumulate between them."
+                    "or give both rules the same every= and start=, with no guard or accumulate between them."
                 )
         offered |= dict.fromkeys(rule.offers, (placed, rule) if rule.is_periodic else None) | dict.fromkeys(rule.totals)
 

@@ -101,8 +101,8 @@ def each_tensor(
         always: Run for a tensor with no gradient too (it gets zeros), and let no element gate hold the state.
         final: The rule takes the update for the one that is applied, so only a final rule may change it later.
         every: Run only on steps `start`, `start + every` and so on, counted from 0. On the others the update and the
-            state pass unchanged, and metrics and totals are 0. A skipped step counts, so work that falls on it is left
-            out. A call that `accumulate` holds back does not. Only rules with the same timing may take its offers.
+            state pass unchanged, and metrics and totals are 0. A step that is skipped, or that `accumulate` holds
+            back, does not count. Only rules with the same timing may take its offers.
         start: See `every`.
         in_buckets: If the rule runs through torch, each bucket of tensors may be written before the next is computed.
             That bounds the memory, but an error in a later bucket leaves half a step.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradtx.core.numerics import wide_dtype
 from gradtx.tensors.parameters import ParameterSet, TrackedParam
+from gradtx.tensors.reading import read_later
 
 
 class Disagreement(ValueError):
@@ -35,7 +36,7 @@ class Collectives:
         self._absent: set[int] | None = None
         self._asked: set[dist.ProcessGroup] = set()
         self._alarm: Tensor | None = None
-        self._late_alarm: Callable[[], bool] | None = None
+        self._late_alarm: Callable[[], Tensor] | None = None
         self._routes: dict[tuple[dist.ProcessGroup, torch.device], torch.device] = {}
         self._zeros: dict[torch.device, Tensor] = {}
 
@@ -59,11 +60,11 @@ class Collectives:
     def end_step(self) -> None:
         alarm, self._alarm, self._absent = self._alarm, None, None
         if alarm is not None and not (alarm.is_cuda and torch.cuda.is_current_stream_capturing()):
-            self._late_alarm = _read_later(alarm)
+            self._late_alarm = read_later(alarm)
 
     def last_step_disagreed(self) -> bool:
         alarm, self._late_alarm = self._late_alarm, None
-        return alarm is not None and alarm()
+        return alarm is not None and bool(alarm())
 
     def all_reduce(self, group: dist.ProcessGroup, *vectors: Tensor) -> Tensor:
         """The sum over ranks of the vectors, end to end."""
@@ -176,17 +177,3 @@ def _reachable(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """Where a tensor must be for a collective. NCCL takes none from the host, where FSDP2 offloads its shards."""
     kinds = [each.partition(":")[0] for each in dist.get_backend_config(group).split(",")]
     return device if device.type in kinds else torch.device(kinds[0])
-
-
-def _read_later(alarm: Tensor) -> Callable[[], bool]:
-    if not alarm.is_cuda:
-        return lambda: bool(alarm)
-    copy, arrived = alarm.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrived.record(torch.cuda.current_stream(alarm.device))
-
-    def read() -> bool:
-        # A whole forward and backward pass were queued after the copy, so this never leaves the device idle.
-        arrived.synchronize()
-        return bool(copy)
-
-    return read

@@ -47,14 +47,14 @@ class Piece:
         # Ranks along a mesh dimension that splits none of this piece's dimensions all sent the same.
         padded = self._typed(rows).permute(*self._copies, 0, *self._order)[(0,) * len(self._copies)]
         tensors = padded.reshape(len(rows), *(len(split.parts) * split.longest for split in self.splits))
-        for dim, (sources, _) in self._indices.items():
+        for dim, (sources, _) in self._places.items():
             tensors = take(tensors, dim, sources)
         return tensors.contiguous()
 
     def cut(self, tensor: Tensor, row: Tensor) -> None:
         """Write every rank's part of a whole tensor into `(*mesh, width)` bytes."""
         tensors = tensor.reshape(1, *self.shape)
-        for dim, (_, padded) in self._indices.items():
+        for dim, (_, padded) in self._places.items():
             tensors = take(tensors, dim, padded)
         target = self._typed(row[None]).permute(*self._copies, 0, *self._order)
         target.copy_(tensors.reshape(target.shape[len(self._copies) :]))
@@ -69,7 +69,7 @@ class Piece:
         return position
 
     @cached_property
-    def _indices(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def _places(self) -> dict[int, tuple[Tensor, Tensor]]:
         """For each split dimension: where each index stands among the padded parts, and which index stands where."""
         found = {}
         for dim, (split, size) in enumerate(zip(self.splits, self.shape, strict=True), 1):

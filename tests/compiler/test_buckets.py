@@ -1,5 +1,6 @@
 """Rules that run through torch: in batches, with bounded memory, and only when their result matters."""
 
+import functools
 import math
 
 import pytest
@@ -138,7 +139,7 @@ def matmuls_by_step(run, losses):
     for param in run.params.values():
         param.grad = torch.ones_like(param)
     run.opt.explain()
-    return [bool(shapes_of_calls(lambda: run.opt.step(loss=loss), *MATMULS)) for loss in losses]  # noqa: B023
+    return [bool(shapes_of_calls(functools.partial(run.opt.step, loss=loss), *MATMULS)) for loss in losses]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +174,13 @@ class TestOnADeviceThatCannotBeRead:
             for order in ([gx.accumulate(2), guard], [guard, gx.accumulate(2)])
         )
         assert matmuls_by_step(first, [1.0, math.nan, 1.0, 1.0]) == [False, True, False, True]
-        assert matmuls_by_step(second, [1.0] * 2) == [True, True]
+        assert matmuls_by_step(second, [1.0, math.nan, 1.0, 1.0]) == [False, True, True, False]
+
+    def test_host_learns_a_step_later_that_a_guard_held_a_count(self):
+        run = Run(gx.chain(gx.skip_on_spike(), polar_factor(every=3)), torch.ones(3, 3)).train([0])
+        losses = [1.0, math.nan, 1.0, 1.0, 1.0]
+        calls = [len(shapes_of_calls(functools.partial(run.opt.step, loss=each), "_linalg_svd")) for each in losses]
+        assert calls == [0, 0, 0, 1, 0]
 
     def test_host_follows_a_load_and_a_change_of_the_count(self):
         tx = gx.chain(gx.accumulate(2), gx.skip_nonfinite(), gx.soap(0.1, precondition_frequency=2))

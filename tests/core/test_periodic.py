@@ -41,9 +41,9 @@ def test_rule_is_not_even_called_on_other_steps(compile):
     assert [len(shapes_of_calls(run.opt.step, "cumsum")) for _ in range(4)] == [0, 1, 0, 1]
 
 
-def test_skipped_step_counts_and_its_work_is_left_out(compile):
+def test_work_that_falls_on_a_skipped_step_is_done_on_the_next(compile):
     run = Run(gx.chain(gx.skip_nonfinite(), periodic(every=2)), [0.0], compile)
-    assert updates(run, [1.0, 1.0, math.nan, 1.0, 1.0]) == [10, 1, 0, 1, 10]
+    assert updates(run, [1.0, 1.0, math.nan, 1.0, 1.0]) == [10, 1, 0, 10, 1]
 
 
 def test_call_that_accumulate_holds_back_does_not_count(compile):

@@ -12,6 +12,7 @@ import gradtx as gx
 from gradtx.compiler.backends import triton_backend
 from gradtx.compiler.codegen import triton_blocks, triton_fold
 from gradtx.compiler.ir import operations
+from gradtx.compiler.planning import buckets
 from gradtx.compiler.runtime import tiling
 from gradtx.compiler.tracing import unrolling
 from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
@@ -71,6 +72,27 @@ def test_optimizer_matches_eager(name, dtype):
     for run in (eager, fast):
         run.train([1]).step(sparse)
     assert_agree(eager, fast, 1e-2 if name == "muon" else max(1e-4, torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("tx", [gx.normuon(0.01), gx.soap(0.01, precondition_frequency=2)], ids=["normuon", "soap"])
+def test_buckets_match_eager(tx, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 200)
+    shapes = dict.fromkeys("abc", (4, 4)) | {"large": (12, 12)}
+    eager, fast = pair(gx.chain(gx.accumulate(2), tx, gx.record("step")), random_tree(0, shapes=shapes))
+    assert_close(fast.train(range(1, 9)).params, eager.train(range(1, 9)).params, atol=2e-3)
+    assert "each bucket is written before the next" in fast.opt.explain()
+
+
+@needs_gpu
+def test_matrix_rules_wait_for_the_device_only_when_periodic_work_is_due():
+    for tx in (gx.muon(), gx.soap(), gx.shampoo()):
+        shapes = dict.fromkeys("ab", (8, 8))
+        run = Run(gx.chain(gx.accumulate(2), gx.skip_nonfinite(), tx), on_device(random_tree(0, shapes=shapes)))
+        run.train(range(4))
+        with no_sync():
+            for _ in range(4):
+                run.opt.step()
+        assert run.metric("skipped") == 0
 
 
 def test_guards_metrics_and_combinators_match_eager():

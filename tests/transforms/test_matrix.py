@@ -114,10 +114,10 @@ class TestIteration:
 def test_normuon_matches_pytorch_optimizer(compile):
     def peer(params):
         group = {"params": params, "use_muon": True}
-        return pytorch_optimizer.NorMuon([group], 0.02, 0.9, 0.8, 0.1, use_adjusted_lr=True, foreach=False)
+        return pytorch_optimizer.NorMuon([group], 0.02, 0.9, 0.8, 0.1, foreach=False)
 
     tx = gx.normuon(0.02, 0.1, 0.9, beta2=0.8, view="flatten")
-    run, *_ = side_by_side(tx, peer, compile, shapes={"tall": (20, 6), "conv": (4, 3, 5)}, atol=4e-3)
+    run, *_ = side_by_side(tx, peer, compile, shapes={"tall": (20, 6), "conv": (4, 3, 5)}, atol=2e-3)
     assert "normalize_rows runs" not in run.opt.explain()
 
 
@@ -192,6 +192,12 @@ class TestSoap:
         striped = Run(gx.soap(0.1, precondition_frequency=2), random_tree(0, shapes=SQUARES)).train(range(6))
         assert striped.opt.state[striped.params["first"]]["factor_0"][-1, 0] == 0
         assert_close(striped.params, whole.params, atol=1e-3)
+
+    def test_inner_chain_may_have_a_guard_and_a_partition(self, compile):
+        inner = gx.chain(gx.clip_by_global_norm(1e6), gx.partition({"a": gx.trace()}, default=gx.trace(0.5)))
+        start = random_tree(0, shapes={"a": (3, 3), "b": (3, 3)})
+        rotated = Run(gx.in_eigenbasis(inner, precondition_frequency=2), start, compile).train(range(7))
+        assert_close(rotated.params, Run(inner, start, False).train(range(1, 7)).params, atol=1e-4)
 
     def test_one_eigenbasis_inside_another_is_refused(self):
         with pytest.raises(ValueError, match="changes the basis itself"):

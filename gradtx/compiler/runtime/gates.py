@@ -1,7 +1,8 @@
 """What the host knows of a step's gates, without waiting for the device.
 
 On the CPU it reads any of them. For another device it repeats the arithmetic of the gates that depend on nothing but
-counts, such as that of `accumulate` and of periodic rules.
+counts, such as that of `accumulate` and of periodic rules. Where a guard decides whether a count advances, the
+count is copied to the host after each step, and read at the next.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from gradtx.compiler.ir.nodes import SHARED, Cast, Constant, Elementwise, Node, 
 from gradtx.compiler.planning.bodies import body_of
 from gradtx.compiler.runtime.evaluating import evaluate
 from gradtx.compiler.runtime.workspace import Workspace
+from gradtx.tensors.reading import read_later
 from gradtx.torch_internals import version
 
 READABLE_DEVICES = ("cpu",)
@@ -25,30 +27,34 @@ class Gates:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self.are_readable = workspace, workspace.device.type in READABLE_DEVICES
         stored = {write.target: write.value for write in workspace.plan.step.writes}
-
-        def sources(condition: Node) -> list[Node]:
-            """All that it depends on, in this step or an earlier one."""
-            return reachable([condition], lambda node: (stored[node],) if node in stored else node.args)
-
         conditions = {each for terms in workspace.plan.conditions.values() for each in terms}
-        self.foreseen = [each for each in conditions if not self.are_readable and all(map(_is_counting, sources(each)))]
-        counts: set[Node] = {node for each in self.foreseen for node in sources(each) if isinstance(node, StateEntry)}
-        self._following = {count: stored.get(count, count) for count in counts}
-        self._body = body_of([(each, each) for each in (*self.foreseen, *self._following.values())], [], ())
-        self._remembered: dict[Node, tuple[weakref.ref[Tensor], int, Tensor]] = {}
+        self._foreseen = [
+            each for each in conditions if not self.are_readable and all(map(_is_counting, reachable([each])))
+        ]
+        self._counts: set[Node] = {node for node in reachable(self._foreseen) if isinstance(node, StateEntry)}
+
+        def is_known(node: Node) -> bool:
+            return node in self._counts if isinstance(node, StateEntry) else _is_counting(node)
+
+        following = {count: stored.get(count, count) for count in self._counts}
+        self._following = {count: value for count, value in following.items() if all(map(is_known, reachable([value])))}
+        self._body = body_of([(each, each) for each in (*self._foreseen, *self._following.values())], [], ())
+        self._remembered: dict[Node, tuple[weakref.ref[Tensor], int, Callable[[], Tensor]]] = {}
         self._values: dict[Node, Tensor] = {}
 
     def start_step(self, entry_of: Callable[[Node], Tensor]) -> None:
-        if self.foreseen and self._workspace.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._foreseen and self._workspace.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # A graph replays whatever is decided now, and advances the counts unseen.
-            self.foreseen, self._following, self._values = [], {}, {}
-        if self.foreseen:
-            counts = {count: self._current(count, entry_of(count)) for count in self._following}
+            self._foreseen, self._counts, self._values = [], set(), {}
+        if self._foreseen:
+            counts = {count: self._current(count, entry_of(count)) for count in self._counts}
             self._values = evaluate(self._body, counts, _HOST, []) | counts
 
     def end_step(self, entry_of: Callable[[Node], Tensor]) -> None:
-        for count, following in self._following.items():
-            self._remembered[count] = weakref.ref(entry_of(count)), version(entry_of(count)), self._values[following]
+        for count in self._counts:
+            entry, following = entry_of(count), self._following.get(count)
+            value = read_later(entry if following is None else self._values[following])
+            self._remembered[count] = weakref.ref(entry), version(entry), value
 
     def is_closed(self, condition: Node, member: int) -> bool:
         """Whether it is known to be."""
@@ -58,8 +64,11 @@ class Gates:
 
     def _current(self, count: Node, entry: Tensor) -> Tensor:
         """The device is asked only at the first step, and after something else has changed the count."""
-        known, known_version, value = self._remembered.get(count, (lambda: None, 0, entry))
-        return value if known() is entry and known_version == version(entry) else entry.to(_HOST, copy=True)
+        if count in self._remembered:
+            known, known_version, value = self._remembered[count]
+            if known() is entry and known_version == version(entry):
+                return value()
+        return entry.to(_HOST, copy=True)
 
 
 def _is_counting(node: Node) -> bool:

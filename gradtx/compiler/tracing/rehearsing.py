@@ -26,6 +26,7 @@ _HARMLESS = {
     "dim",
     "dtype",
     "is_floating_point",
+    "is_contiguous",
     "_version",
     "is_inference",
 }

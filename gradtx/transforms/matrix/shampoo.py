@@ -1,4 +1,4 @@
-"""Shampoo. Gupta et al. 2018, arXiv:1802.09568, with the blocks and grafting of Anil et al. 2020, arXiv:2002.09018."""
+"""Shampoo. Gupta et al. 2018, arXiv:1802.09568, with blocks and grafting."""
 
 import math
 from collections.abc import Sequence
