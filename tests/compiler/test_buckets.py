@@ -66,16 +66,60 @@ def test_error_that_a_rule_catches_affects_only_its_own_tensor():
     assert [param.sum().item() for param in run.params.values()] == [4, 0]
 
 
-def test_rule_takes_only_what_it_reads_and_may_not_change_its_mind():
-    reads_param = []
-    run = Run(rule(lambda g, p: g.cumsum(0) + (p if reads_param else 0)), torch.zeros(3)).train([0])
-    (call,) = (line for line in run.opt.explain("graph").splitlines() if "call 'custom'" in line)
-    assert "'custom'(%1)" in call
-    reads_param.append(True)
-    before = run.snapshot()
-    with pytest.raises(RuntimeError, match="meta"):
-        run.train([1])
-    assert_same_bits(run.snapshot(), before)
+LATER_PATHS = {
+    "reads_more": lambda grad, param, is_later: grad.cumsum(0) @ param if is_later else grad.cumsum(0),
+    "adds_in_place": lambda grad, param, is_later: grad.cumsum(0).add_(param if is_later else 0),
+    "starts_to_act": lambda grad, param, is_later: [grad, grad.cumsum(0)][is_later],
+}
+
+
+@pytest.mark.parametrize("in_buckets", [False, True])
+@pytest.mark.parametrize("name", LATER_PATHS)
+def test_rule_that_takes_another_path_later_is_followed_or_refused(name, in_buckets):
+    is_later = False
+    update = gx.each_tensor(in_buckets=in_buckets)(lambda state, g, p: (LATER_PATHS[name](g, p, is_later), state))
+    eager, fast = (run.train([1]) for run in pair(gx.per_tensor("mine", update), dict.fromkeys("ab", (3, 3))))
+    is_later = True
+    if in_buckets and name != "starts_to_act":
+        with pytest.raises(RuntimeError, match="mine took other steps"):
+            fast.train([2])
+    else:
+        assert_close(fast.train([2]).params, eager.train([2]).params)
+    assert_close(fast.params, eager.params)
+
+
+def test_rule_takes_only_what_it_reads():
+    assert "call 'polar'(%1)" in Run(polar_factor(in_buckets=True), torch.zeros(3, 3)).opt.explain("graph")
+
+
+def test_rule_may_cache_a_constant_and_draws_what_it_would_draw_eagerly():
+    def run(compile):
+        projection = functools.cache(lambda size: torch.randn(size, size))
+        update = gx.each_tensor(in_buckets=True)(lambda state, g, p: (g.cumsum(0) @ projection(g.shape[1]), state))
+        torch.manual_seed(0)
+        return Run(gx.per_tensor("mine", update), {"a": torch.ones(2, 3), "b": torch.ones(2, 3)}, compile).train([1, 2])
+
+    assert_close(run(True).params, run(False).params)
+
+
+def test_offer_keeps_its_dtype_beside_a_scalar_for_each_tensor():
+    size = gx.each_tensor(offers=["size"])(lambda state, g, p: gx.Output(values={"size": gx.norm(g)}))
+    gram = gx.each_tensor(offers=["gram"])(
+        lambda s, g, p, *, size: gx.Output(values={"gram": (g @ g.T).clamp(max=size)})
+    )
+    eager, fast = (run.train([1]) for run in pair(gx.stage("mine", size, gram, lambda s, g, p, *, gram: (gram @ g, s))))
+    assert_close(fast.params, eager.params)
+
+
+def test_mask_holds_state_of_a_dtype_that_kernels_lack():
+    def update(state, grad, param):
+        return grad, {"seen": state["seen"] + 1}
+
+    tx = gx.per_tensor("mine", update, lambda param: {"seen": torch.zeros_like(param, dtype=torch.int8)})
+    run = (
+        Run(gx.chain(gx.mask_zero_grads(), tx), torch.zeros(2, 2)).step([[1.0, 0.0], [0.0, 1.0]]).step(torch.ones(2, 2))
+    )
+    assert run.opt.state[run.params["p"]]["seen"].tolist() == [[2, 1], [1, 2]]
 
 
 AFTER_THE_CALL = {

@@ -83,7 +83,9 @@ class Graph:
         if if_true is if_false:
             return if_true
         args = condition, if_true, if_false
-        return self.add(Elementwise(if_false.dtype, *_span(args), args, op=Op.WHERE, why_opaque=if_false.why_opaque))
+        family, axes = _span(args)
+        axes = () if if_false.is_opaque else axes  # Even if an element gate selects.
+        return self.add(Elementwise(if_false.dtype, family, axes, args, op=Op.WHERE, why_opaque=if_false.why_opaque))
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         if node.dtype == dtype:

@@ -42,7 +42,7 @@ def _faults(node: Node, step: StepGraph) -> Iterator[str]:
     if len(node.args) != _arity(node):
         yield f"should have {_arity(node)} arguments"
         return
-    if isinstance(node, kinds.Elementwise | kinds.Cast | kinds.Bitcast):
+    if isinstance(node, kinds.Elementwise | kinds.Cast | kinds.Bitcast) and not node.is_opaque:
         axes = {axis for arg in node.args for axis in arg.axes}
         if not (axes <= set(node.axes) if node.applies(Op.COPY) else axes == set(node.axes)):
             yield "has other axes than its arguments"

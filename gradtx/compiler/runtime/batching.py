@@ -23,6 +23,7 @@ def run_stacked(function: Function, arguments: list[Argument]) -> list[Sequence[
 class Batcher:
     def __init__(self) -> None:
         self.why_not: str | None = None
+        self._has_right_dtypes = False
 
     def run(self, function: Function, arguments: list[Argument], count: int) -> list[Sequence[Tensor]]:
         """Each of the function's outputs, for each member."""
@@ -53,11 +54,22 @@ class Batcher:
             if _versions(stacked) != versions:  # The rule wrote into an argument, so it cannot be run again.
                 raise
             watcher.note(error)
-        if watcher.failure is None:
+        if watcher.failure is None and self._keeps_dtypes(function, arguments, outputs):
             return [each.contiguous().unbind() for each in outputs]
-        if not issubclass(watcher.failure, torch.linalg.LinAlgError | torch.OutOfMemoryError):  # type: ignore[attr-defined]
+        if watcher.failure is None:
+            self.why_not = "vmap gives its results another dtype"
+            return None
+        if not issubclass(watcher.failure, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             self.why_not = watcher.message
         return None
+
+    def _keeps_dtypes(self, function: Function, arguments: list[Argument], outputs: list[Tensor]) -> bool:
+        """A float64 scalar leaves a float32 matrix as it is, but a batch of such scalars may widen it."""
+        if not self._has_right_dtypes and any(not isinstance(each, Tensor) and not each[0].ndim for each in arguments):
+            alone = function([each if isinstance(each, Tensor) else each[0] for each in arguments])
+            self._has_right_dtypes = [each.dtype for each in alone] == [each.dtype for each in outputs]
+            return self._has_right_dtypes
+        return True
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:

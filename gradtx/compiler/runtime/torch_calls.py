@@ -17,7 +17,7 @@ from gradtx.compiler.runtime.gates import Gates
 from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.transfers import ByMember, Transfer
 from gradtx.compiler.runtime.workspace import Workspace
-from gradtx.core.axes import DimAxes, Shape, shape_of
+from gradtx.core.axes import DimAxes, Shape, full_dims, shape_of
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.memory import is_addressed, is_freed, materialized
 from gradtx.tensors.sharding import local
@@ -163,7 +163,8 @@ class TorchCalls:
         arguments = [argument(at, *each) for at, each in enumerate(zip(call.args, call.inputs, strict=True))]
         function = partial(call.function, device=self.workspace.device)
         differing = [dims for each, dims in zip(arguments, call.inputs, strict=True) if not isinstance(each, Tensor)]
-        if call.batch_dims and len(members) > 1 and len(shape) > 1 and differing and all([*differing, *call.outputs]):
+        are_matrices = len(shape) > 1 and {*differing, *call.outputs} == {full_dims(len(shape))}
+        if call.batch_dims and len(members) > 1 and differing and are_matrices:
             outputs = run_stacked(partial(function, shapes=(shape, (len(members), *seen_shape))), arguments)
         else:
             outputs = self.batchers[call].run(partial(function, shapes=(shape, seen_shape)), arguments, len(members))

@@ -44,10 +44,12 @@ def rehearse(
 ) -> Rehearsal | None:
     """None if the rule needs real values."""
     try:
-        with warnings.catch_warnings(action="ignore"), torch_internals.fake_tensors():
+        with torch_internals.fake_tensors():
             arguments = {key: torch.empty(shape, dtype=dtype, device=device) for key, (shape, dtype) in forms.items()}
-            with _Reads() as reads:
-                outputs = run(arguments)
+        # What the rule makes from nothing is real, since it may keep that in a cache.
+        random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with warnings.catch_warnings(action="ignore"), random_state, _Reads() as reads:
+            outputs = run(arguments)
     except Exception:  # If the fault is real, it shows when the rule runs.
         return None
     if reads.has_failed:  # The rule caught it, and took another path than it will.
@@ -57,6 +59,33 @@ def rehearse(
         {key for key, argument in arguments.items() if id(argument) in used},
         {key: (tuple(output.shape), output.dtype) for key, output in outputs.items()},
     )
+
+
+def other_steps(stage: str) -> RuntimeError:
+    return RuntimeError(
+        f"{stage} took other steps than when it was compiled. A rule must depend on its arguments alone: make whatever "
+        "changes a hyperparameter or an input."
+    )
+
+
+class Unread(Tensor):
+    """Takes the place of an argument that a rule did not read. Using it after all is an error, not a wrong number."""
+
+    stage: str
+
+    @classmethod
+    def of(cls, stage: str, shape: Shape, dtype: torch.dtype) -> "Unread":
+        made = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
+        made.stage = stage
+        return made
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) in _HARMLESS:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        given: Any = args, kwargs
+        leaves: list[Any] = optree.tree_leaves(given)
+        raise other_steps(next(each.stage for each in leaves if isinstance(each, cls)))
 
 
 class _Reads(TorchFunctionMode):

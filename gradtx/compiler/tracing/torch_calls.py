@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import NARROW, SHARED, Call, CallResult, Node
-from gradtx.compiler.tracing.rehearsing import Form, Key, Rehearsal, rehearse
+from gradtx.compiler.tracing.rehearsing import Form, Key, Rehearsal, Unread, other_steps, rehearse
 from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.core import totals
 from gradtx.core.axes import DimAxes, Shape, axes_of, shape_of
@@ -43,8 +43,11 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
     """The result of a rule that cannot be fused. It takes only what it reads, and gives only what it changes."""
     called = _CalledRule(known, invocation)
     declared = _by_key(_declared_result(known, invocation))
-    rehearsals = called.rehearse(known, members)
-    if rehearsals:
+    rule = invocation.rule
+    # Narrowing it down fixes the rule's path. That is worth it where data must travel, or the rule was written for it.
+    is_worth_it = rule.in_buckets or rule.batch_dims or rule.is_periodic or any(member.shards for member in members)
+    rehearsals = called.rehearse(known, members) if is_worth_it else {}
+    if any(each.outputs for each in rehearsals.values()):
         called.narrow_down(rehearsals)
     else:
         called.gives = list(declared)
@@ -52,7 +55,7 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
     def dims_of(tensor: Tensor) -> DimAxes | None:
         return None if known.node(tensor).is_opaque else known.value(tensor).dims
 
-    arguments, rule = [called.leaves[position] for position in called.takes], invocation.rule
+    arguments = [called.leaves[position] for position in called.takes]
     call = Call(
         torch.float64,
         known.family,
@@ -103,13 +106,10 @@ class _CalledRule:
             outputs[_UPDATE] = outputs[_UPDATE].to(real.tensors[0].dtype)
         if self._unread is not None and (
             changed.keys() - outputs.keys()
-            or any(each.is_meta for each in outputs.values())
+            or any(isinstance(each, Unread) for each in outputs.values())
             or (self.update_dtype and outputs[_UPDATE].dtype != self.update_dtype)
         ):
-            raise RuntimeError(
-                f"{real.stage} took other steps than when it was compiled. A rule must depend on its arguments alone: "
-                "make whatever changes a hyperparameter or an input."
-            )
+            raise other_steps(real.stage)
         return list(outputs.values())
 
     def rehearse(self, known: StandIns, members: list[TrackedParam]) -> dict[Shape, Rehearsal]:
@@ -148,12 +148,13 @@ class _CalledRule:
         self._unread = [position for position in self._dims if position not in self.takes]
 
     def _placeholders(self, shape: Shape, seen_shape: Shape) -> dict[int, Tensor]:
-        """For the arguments that the rule does not read. Using one after all is an error, not a wrong number."""
-        placeholders, stacked = {}, len(seen_shape) - len(shape)
+        """For the arguments that the rule does not read."""
+        placeholders: dict[int, Tensor] = {}
+        stacked = len(seen_shape) - len(shape)
         for position in self._unread or ():
             (size, dtype), dims = self._forms[shape][position], self._dims[position]
             size = seen_shape[:stacked] + shape_of(dims, seen_shape[stacked:]) if dims else size
-            placeholders[position] = torch.empty(size, dtype=dtype, device="meta")
+            placeholders[position] = Unread.of(self.invocation.stage, size, dtype)
         return placeholders
 
     def _given(self, tensors: dict[int, Tensor], device: torch.device) -> Invocation:
