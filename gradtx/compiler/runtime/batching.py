@@ -65,7 +65,7 @@ class Batcher:
 
     def _keeps_dtypes(self, function: Function, arguments: list[Argument], outputs: list[Tensor]) -> bool:
         """A float64 scalar leaves a float32 matrix as it is, but a batch of such scalars may widen it."""
-        if not self._has_right_dtypes and any(not isinstance(each, Tensor) and not each[0].ndim for each in arguments):
+        if not self._has_right_dtypes and any(each.dtype == torch.float64 and each.ndim > 1 for each in outputs):
             alone = function([each if isinstance(each, Tensor) else each[0] for each in arguments])
             self._has_right_dtypes = [each.dtype for each in alone] == [each.dtype for each in outputs]
             return self._has_right_dtypes
