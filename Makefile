@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu benchmark
+.PHONY: demo test test-all lint test-gpu benchmark
 
 demo: $(VENV)/.installed-plot
 	$(BIN)/python -m gradtx.demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m "" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

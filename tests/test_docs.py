@@ -16,9 +16,11 @@ import torch
 import gradtx as gx
 import gradtx.testing
 import gradtx_adapters
+from tests.support.runs import exhaustive
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 def code_of(page):
@@ -64,7 +66,9 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [exhaustive(each) if "race" in each.stem else each for each in NOTEBOOKS], ids=lambda path: path.stem
+)
 def test_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests run beside it.
     notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=900)

@@ -12,7 +12,7 @@ import gradtx as gx
 from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
 from gradtx.compiler.planning.planner import TileKernel
 from tests.support.planning import planned
-from tests.support.runs import ALL_STATS, full_stack, optimizers
+from tests.support.runs import ALL_STATS, exhaustive, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 
 pytest.importorskip("triton")
@@ -39,17 +39,21 @@ def built(kernels, capability, folder):
     return list(zip(by_source.values(), json.loads((folder / "results").read_text()), strict=True))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability):
+@pytest.mark.parametrize(
+    ("capability", "dtypes"),
+    [
+        (90, [torch.float32, torch.bfloat16]),
+        (80, [torch.float16]),
+        exhaustive(90, [torch.float16]),
+        exhaustive(80, [torch.float32, torch.bfloat16]),
+    ],
+    ids=str,
+)
+def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability, dtypes):
     chains = [full_stack(), gx.chain(gx.record("grad", ALL_STATS), gx.adamw()), *optimizers().values()]
-    every = [
-        kernel
-        for tx in chains
-        for dtype in (torch.float32, torch.bfloat16, torch.float16)
-        for kernel in kernels(tx, dtype)
-    ]
+    every = [kernel for tx in chains for dtype in dtypes for kernel in kernels(tx, dtype)]
     results = built(every, capability, tmp_path)
-    assert len(results) > 50
+    assert len(results) > 20
     for kernel, result in results:
         assert result["stack"] == 0
         if isinstance(kernel, TileKernel):

@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
@@ -9,6 +10,10 @@ import gradtx as gx
 
 SHAPES = {"embed": (6, 3), "weight": (3, 4), "bias": (4,), "conv": (2, 2, 3), "gain": ()}
 ALL_STATS = ("norm", "l1", "rms", "avg", "min", "max")
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=[pytest.mark.exhaustive, pytest.mark.slow])
 
 
 def full_stack(window=128):

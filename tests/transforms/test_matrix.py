@@ -16,7 +16,15 @@ import gradtx as gx
 import gradtx_adapters
 from benchmarks.shapes import gpt2_hidden
 from gradtx.transforms.matrix import factors
-from tests.support.runs import Run, assert_close, assert_same_bits, random_tree, saved_and_loaded, transformed
+from tests.support.runs import (
+    Run,
+    assert_close,
+    assert_same_bits,
+    exhaustive,
+    random_tree,
+    saved_and_loaded,
+    transformed,
+)
 from tests.transforms.test_peers import side_by_side
 
 BFLOAT16 = {"rtol": 0, "atol": 0.04}
@@ -254,6 +262,17 @@ class TestShampoo:
         assert run.p.isfinite().all()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_embedding_with_mostly_unseen_rows_gets_its_bases_and_roots(seed):
+    grads = {str(index): each for index, each in enumerate(random_tree(seed, shapes={"all": (8, 256, 48)})["all"])}
+    grads = {name: 1e-3 * grad * (torch.rand(256, 1) < 0.17) for name, grad in grads.items()}
+    soap, shampoo = (transformed(tx, grads, False) for tx in (gx.soap(), gx.shampoo()))
+    assert shampoo.metric("failed_decompositions") == 0
+    for state in soap.opt.state.values():
+        rotated = state["basis_0"].T @ state["factor_0"] @ state["basis_0"]
+        assert_close(rotated, rotated.diag().diag(), atol=1e-4 * rotated.max().item())
+
+
 MATRIX_RULES = {
     "muon": lambda **options: gx.muon(0.02, view="flatten", ns_coefficients="polar_express", gram=True, **options),
     "normuon": lambda **options: gx.normuon(0.02, view="flatten", split=2, **options),
@@ -262,7 +281,7 @@ MATRIX_RULES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, exhaustive(torch.bfloat16)])
 @pytest.mark.parametrize("name", MATRIX_RULES)
 def test_rule_resumes_exactly_under_the_gates_and_matches_eager(name, dtype):
     gates = gx.accumulate(2), gx.skip_on_spike(4, sigma=50.0), gx.mask_zero_grads()

@@ -60,6 +60,17 @@ def multiplied(x: Tensor, matrices: dict[int, Tensor]) -> Tensor:
     return x
 
 
+def decomposed(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, rising, and eigenvectors.
+
+    With many rows of zeros, as unseen tokens leave, `eigh` can give NaN without raising. A small shift prevents that.
+    """
+    factor = finite(factor)
+    shift = 1e-10 * factor.diagonal(0, -2, -1).abs().sum(-1, keepdim=True) / factor.shape[-1]
+    values, vectors = torch.linalg.eigh(factor + torch.diag_embed(shift.expand(factor.shape[:-1])), "U")
+    return values - shift, vectors
+
+
 def finite(x: Tensor) -> Tensor:
     """Decompositions raise on NaN, and a rule may run behind a closed gate."""
     return x.nan_to_num(0.0, 0.0, 0.0)

@@ -24,7 +24,7 @@ from gradtx.core import (
 )
 from gradtx.core.limits import MOST_FACTOR_SIZE, check_count
 from gradtx.transforms.adam import scale_by_rms
-from gradtx.transforms.matrix.factors import averaged_factors, by_axis, finite, multiplied, named
+from gradtx.transforms.matrix.factors import averaged_factors, by_axis, decomposed, multiplied, named
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
@@ -145,7 +145,7 @@ def _precondition(shampoo_beta: Hyperparameter, ridge: Hyperparameter, frequency
 def _inverse_root(factors: Tensor, degree: int, ridge: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's root, and whether that failed. A block that has seen only zeros keeps the old one too."""
     try:
-        values, vectors = torch.linalg.eigh(finite(factors), "U")
+        values, vectors = decomposed(factors)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return old, old.new_ones(len(old), dtype=torch.bool)
     largest = values[:, -1:]

@@ -25,7 +25,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import MOST_FACTOR_SIZE, MOST_STEPS, check_count
 from gradtx.core.rules import names
 from gradtx.transforms.adam import Betas, scale_by_adam
-from gradtx.transforms.matrix.factors import averaged_factors, by_axis, finite, multiplied, named, symmetric
+from gradtx.transforms.matrix.factors import averaged_factors, by_axis, decomposed, finite, multiplied, named, symmetric
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import scale_by_lr
 
@@ -86,7 +86,10 @@ def in_eigenbasis(
     @each_tensor(every=MOST_STEPS, in_buckets=True)
     def find_bases(state: Entries, grad: Tensor, param: Tensor) -> Output:
         return Output(
-            state=named("basis", {axis: _eigenvectors(each) for axis, each in by_axis(state, "factor").items()})
+            state=named(
+                "basis",
+                {axis: _eigenvectors(each, state[f"basis_{axis}"]) for axis, each in by_axis(state, "factor").items()},
+            )
         )
 
     @each_tensor(gate="tensor")
@@ -155,13 +158,13 @@ def _inverted(bases: dict[int, Tensor]) -> dict[int, Tensor]:
     return {axis: basis.mT for axis, basis in bases.items()}
 
 
-def _eigenvectors(factor: Tensor) -> Tensor:
-    """By falling eigenvalue."""
+def _eigenvectors(factor: Tensor, old: Tensor) -> Tensor:
+    """By falling eigenvalue. If they cannot be found, the power iteration has to start from the old basis."""
     try:
-        vectors: Tensor = torch.linalg.eigh(finite(factor), "U").eigenvectors
+        vectors = decomposed(factor)[1].flip(-1)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        vectors = torch.linalg.eigh(finite(factor).double(), "U").eigenvectors.to(factor.dtype)
-    return vectors.flip(-1)
+        return old.clone()
+    return torch.where(vectors.isfinite().all(), vectors, old)
 
 
 def _power_step(factor: Tensor, basis: Tensor) -> Tensor:
