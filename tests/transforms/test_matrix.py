@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -303,6 +304,15 @@ def test_rule_resumes_exactly_under_the_gates_and_matches_eager(name, dtype):
         unbroken.params, train(Run(tx, start, False), range(16)).params, rtol=2 * torch.finfo(dtype).eps, atol=5e-3
     )
     assert unbroken.params["a"][0, 0] == start["a"][0, 0]
+
+
+@pytest.mark.parametrize("name", MATRIX_RULES)
+def test_stored_checkpoint_and_transform_go_on_as_they_did(name):
+    stored = torch.load(Path(__file__).parents[1] / "checkpoints" / f"format1_matrix_{name}.pt", weights_only=True)
+    run = Run(pickle.loads(stored["transform"].numpy().tobytes()), stored["params"], compile=False)
+    run.opt.load_state_dict(stored["optimizer"])
+    assert_same_bits(run.opt.state_dict()["state"], stored["optimizer"]["state"])
+    assert_close(run.step(stored["grads"]).step(stored["grads"]).params, stored["params_after"], atol=3e-3)
 
 
 def branches_of(opt):
