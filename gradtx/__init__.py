@@ -48,7 +48,7 @@ from gradtx.transforms.matrix.shampoo import shampoo
 from gradtx.transforms.matrix.soap import in_eigenbasis, soap
 from gradtx.transforms.momentum import ema, sgd, trace
 from gradtx.transforms.partition import partition
-from gradtx.transforms.precision import kahan, with_state_dtype
+from gradtx.transforms.precision import kahan, stochastic_round, with_state_dtype
 from gradtx.transforms.recording import record, record_params, record_state
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_param_rms
 from gradtx.transforms.schedule_free import schedule_free, schedule_free_adamw
@@ -122,6 +122,7 @@ __all__ = [
     "soap",
     "stable_adamw",
     "stage",
+    "stochastic_round",
     "trace",
     "watch",
     "with_state_dtype",

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from gradtx.core.axes import Shape
+from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.numerics import element_index
 from gradtx.core.rules import Entries, signature_keywords
 
@@ -30,6 +32,8 @@ class Codec:
     {'momentum_buffer': tensor([0., 0.], dtype=torch.float16)}
     """
 
+    _in_blocks = False  # Whether each extra has a number for each block, as `blocks.py` defines them.
+
     def __init__(self, encode: Callable[..., Tensor | tuple[Tensor, Entries]], decode: Callable[..., Tensor]) -> None:
         if not callable(encode) or not callable(decode):
             raise TypeError(f"A codec takes two functions, but got {encode!r} and {decode!r}.")
@@ -44,14 +48,20 @@ class Codec:
         names = (getattr(function, "__name__", repr(function)) for function in (self.encode, self.decode))
         return f"Codec({', '.join(names)})"
 
+    def _suits(self, shape: Shape) -> bool:
+        """Whether it stores the entries of such a parameter. The others' stay as they are."""
+        return True
+
 
 def encoded(codec: Codec, value: Tensor, count: Tensor | None = None, salt: int = 0) -> tuple[Tensor, Entries]:
     """The stored tensor and the extras."""
     if not value.numel():
         # Reductions such as `amax` refuse an empty tensor, and only the dtypes matter.
         stored, extras = encoded(codec, value.new_zeros([max(1, size) for size in value.shape]))
+        if codec._in_blocks:
+            extras = {name: each.new_empty(shape_of_blocks(value.shape)) for name, each in extras.items()}
         return stored.new_empty(value.shape), extras
-    options = {"noise": None if count is None else _noise(value, count, salt)} if codec.takes_noise else {}
+    options = {"noise": None if count is None else rounding_noise(value, count, salt)} if codec.takes_noise else {}
     returned = codec.encode(value, **options)
     stored, extras = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
     if not isinstance(extras, Mapping) or not all(isinstance(each, Tensor) for each in (stored, *extras.values())):
@@ -65,7 +75,8 @@ def extra_name(entry: str, extra: str) -> str:
     return f"{entry}_{extra}"
 
 
-def _noise(value: Tensor, count: Tensor, salt: int) -> Tensor:
+def rounding_noise(value: Tensor, count: Tensor, salt: int = 0) -> Tensor:
+    """A whole number from 0 to 65,535 for each element."""
     mixed = (element_index(value).int() + 1) * 0x2C9277B5
     start = ((mixed ^ (mixed >> 15)) * 0x5F356495) >> 16
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.

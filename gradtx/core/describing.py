@@ -85,27 +85,32 @@ class Describer:
 
     def describe(self, shape: Shape, dtype: torch.dtype, outline: Outline) -> dict[str, EntrySpec]:
         specs, working = {}, working_dtype(dtype)
-        stored_as, extras = self._encoded_form(shape, working)
+        codec = self._codec if self._codec and self._codec._suits(shape) else None
+        stored_as, extras = self._encoded_form(shape, working) if codec else (None, ())
+        in_blocks = set()
         shapes = {name: entry_shape for name, entry_shape, _ in outline}
         codecs_own: dict[str, DimAxes | None] = {}
         for name, entry_shape, entry_dtype in outline:
             dims, is_elementwise, made_dtype = self.initial.find(name, entry_shape, shape, dtype)
             is_elementwise &= name not in self._unmasked
             is_floating = (made_dtype or entry_dtype).is_floating_point or (not made_dtype and entry_dtype == stored_as)
-            is_encoded = self._codec is not None and is_elementwise and is_floating
+            is_encoded = codec is not None and is_elementwise and is_floating
             specs[name] = EntrySpec(entry_dtype, dims, is_elementwise, is_encoded, extras if is_encoded else ())
             for extra in specs[name].extras:
-                if (key := extra_name(name, extra)) in shapes:
+                if (key := extra_name(name, extra)) in shapes and codec and codec._in_blocks:
+                    codecs_own[key] = ((0,), ()) if len(shape) > 1 else ((),)
+                    in_blocks.add(key)
+                elif key in shapes:
                     codecs_own[key] = self._extras.find(extra, shapes[key], shape, working).dims
-        if self._codec and self._codec.takes_noise and NOISE_COUNT in specs:
+        if codec and codec.takes_noise and NOISE_COUNT in specs:
             codecs_own[NOISE_COUNT] = ()
-        specs |= {name: EntrySpec(specs[name].dtype, dims, belongs_to_codec=True) for name, dims in codecs_own.items()}
+        for name, dims in codecs_own.items():
+            specs[name] = EntrySpec(specs[name].dtype, dims, belongs_to_codec=True, in_blocks=name in in_blocks)
         return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
 
-    def _encoded_form(self, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype | None, tuple[str, ...]]:
+    def _encoded_form(self, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype, tuple[str, ...]]:
         """The dtype that the codec stores, and the names of its extras."""
-        if self._codec is None:
-            return None, ()
+        assert self._codec is not None
         try:
             with torch.device("meta"):
                 stored, extras = encoded(self._codec, torch.empty(shape, dtype=dtype))

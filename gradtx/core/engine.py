@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import totals
-from gradtx.core.entries import Coding, EntrySpecs
+from gradtx.core.entries import Coding, DecodedBlocks, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar, working_dtype
@@ -72,9 +72,14 @@ class ParamInFlight:
     offers: Entries = field(default_factory=dict)
     metrics: Entries = field(default_factory=dict)  # By template.
     sealed_by: str | None = None
+    decoded: DecodedBlocks | None = None  # Of the stage that is running.
 
     def coding(self, placed: PlacedStage) -> Coding:
         return Coding(placed.stage.codec, self.specs.get(placed.name, {}))
+
+    def encode_blocks(self, placed: PlacedStage) -> None:
+        if self.decoded:
+            self.state[placed.name], self.decoded = self.decoded.encode(), None
 
 
 @dataclass
@@ -150,12 +155,18 @@ class Step:
             self._report(placed, self._schedules)
         if placed.counter is placed:
             self._period_counts[placed] = self.shared[placed.name][PERIOD_COUNT]
-        for rule in placed.stage.rules:
+        rules = placed.stage.rules
+        for position, rule in enumerate(rules, 1):
             if rule.per_tensor:
-                due = self._due(placed, rule)
-                params = [] if self._is_shut or self.hooks.is_false(due) else scope.params
-                results = [(own, self._run_on_tensor(placed, rule, scope, own, due)) for own in params]
-                self._total(placed, rule, scope, [(own, parts) for own, parts in results if parts])
+                due, results = self._due(placed, rule), []
+                is_idle = self._is_shut or self.hooks.is_false(due)
+                is_last = not any(each.per_tensor for each in rules[position:])
+                for own in scope.params:
+                    if not is_idle and (parts := self._run_on_tensor(placed, rule, scope, own, due)):
+                        results.append((own, parts))
+                    if is_last:
+                        own.encode_blocks(placed)
+                self._total(placed, rule, scope, results)
             else:
                 self._run_once(placed, rule, scope)
         if placed.counts:
@@ -205,18 +216,21 @@ class Step:
         present, mask = (None, None) if rule.always else (own.present, own.mask)
         present = _both(present, due := _on(due, own))
         coding = own.coding(placed)
+        if coding.in_blocks:
+            own.decoded = own.decoded or DecodedBlocks(coding, state, param.dtype)
+            state, coding = own.decoded.entries, Coding(None, own.decoded.specs)
         invocation = Invocation(placed.name, rule, param.device, state, (grad, param), keywords, own.sealed_by, coding)
         invocation.mask = mask if coding.codec else None
         if placed.stage.watch and "next_state" in keywords:
-            invocation.watched_codings = [own.coding(each) for each in placed.watched]
-            invocation.watched = [
-                own.coding(each).only(own.state.get(each.name, {}), placed.stage.watch.entries)
-                for each in placed.watched
-            ]
+            _show_watched(invocation, own, placed.watched, placed.stage.watch.entries)
         result = self.hooks.invoke(invocation, own)
         if result.state:
             is_open = _both(_on(scope.open, own), present)
-            own.state[placed.name] = self._held(state, result.state, is_open, mask, coding.specs)
+            held = self._held(state, result.state, is_open, mask, coding.specs)
+            if own.decoded:
+                own.decoded.change(held, is_open, mask)
+            else:
+                own.state[placed.name] = held
         own.offers.update(result.offers)
         for name, value in result.metrics.items():
             own.metrics[placed.tensor_metrics[name]] = _or_else(present, value, 0.0)
@@ -276,7 +290,7 @@ class Step:
     ) -> Entries:
         entries = dict(old)
         for name, entry in new.items():
-            # The elements of an encoded entry were held before it was encoded.
+            # The elements of an encoded entry were held as it was encoded.
             is_masked = mask is not None and specs and specs[name].is_elementwise and not specs[name].is_encoded
             condition = _both(is_open, mask) if is_masked else is_open
             if entry is not old[name]:
@@ -325,6 +339,18 @@ class Step:
                 value = torch.where(scalars[-1] != 0, value, scheduled * (value / schedule.peak))
             values.append(value)
         return tuple(values) if hyperparameter.spec.length else values[0]
+
+
+def _show_watched(
+    invocation: Invocation, own: ParamInFlight, watched: list[PlacedStage], names: tuple[str, ...]
+) -> None:
+    for placed in watched:
+        coding = own.coding(placed)
+        entries = coding.only(own.state.get(placed.name, {}), names)
+        if coding.in_blocks:
+            entries, coding = coding.decode(entries, invocation.tensors[0].dtype), Coding(None, {})
+        invocation.watched.append(entries)
+        invocation.watched_codings.append(coding)
 
 
 def _change_basis(rule: Rule, own: ParamInFlight) -> None:

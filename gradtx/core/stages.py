@@ -22,6 +22,8 @@ from gradtx.torch_internals import constant_when_compiled
 # Keywords that the engine fills in for any rule that names them.
 RESERVED = ("stored_dtype", "has_gradient", "next_state", "inputs")
 
+Encode: TypeAlias = Callable[[Coding, Entries, Tensor], Entries]
+
 
 class Initializer:
     """A function that makes state entries from one tensor, and the reserved keywords that it asks for."""
@@ -43,6 +45,14 @@ class Watch(NamedTuple):
 
     entries: tuple[str, ...]
     items: int  # Of the items that follow it in the chain.
+
+
+class Remainder(NamedTuple):
+    """How an entry holds what a 16-bit weight lacks of its true value. The functions also take weight and dtype."""
+
+    entry: str
+    read: Callable[[Tensor, Tensor, torch.dtype], Tensor]  # From the decoded entry.
+    write: Callable[[Tensor, Tensor, torch.dtype], Tensor]  # To it.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +81,7 @@ class Stage:
     unmasked: tuple[str, ...] = ()
     eval_weights: Rule | None = None
     watch: Watch | None = None
+    remainders: tuple[Remainder, ...] = ()  # A parameter has the entry of one at most.
     describer: Describer = field(init=False)
     _described: Callable[[Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
 
@@ -101,11 +112,11 @@ class Stage:
         changes["rules"] = tuple(changes.get("rules", self.rules))
         return dataclasses.replace(self, **changes)
 
-    def initial_entries(self, name: str, param: Tensor) -> Entries:
+    def initial_entries(self, name: str, param: Tensor, encode: Encode = Coding.encode_initial) -> Entries:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
             entries = _made_by(self.init, param)
-            return self.coding(param, entries).encode_initial(entries, param) if self.codec else entries
+            return encode(self.coding(param, entries), entries, param) if self.codec else entries
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
 

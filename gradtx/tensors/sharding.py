@@ -64,6 +64,11 @@ class Shards:
             raise ValueError(f"The DTensor {name!r} must be real, and sharded or replicated: it is {param.placements}.")
         return cls(param.device_mesh, tuple(param.placements), tuple(param.shape))
 
+    @property
+    def cuts_rows(self) -> bool:
+        """Whether some number of ranks would share a row. Blocks then end where a shard does, and so depend on it."""
+        return any(not each.is_replicate() and (each.dim > 0 or len(self.shape) == 1) for each in self.placements)
+
     def mesh_dims(self, axes: Sequence[int] | None) -> tuple[int, ...]:
         """The dimensions of the mesh over which any of `axes`, or any axis at all, is split."""
         return tuple(

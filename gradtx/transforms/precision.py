@@ -1,62 +1,145 @@
-"""Training in 16 bits: compensated updates, and state that is stored in bfloat16."""
+"""Training in few bits: rounding 16-bit weights, and storing state in bfloat16 or int8."""
+
+import dataclasses
+import math
 
 import torch
 from torch import Tensor
 
-from gradtx.core import Codec, Entries, Output, Transform, each_tensor, factory, map_stages, per_tensor
+from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory, map_stages, per_tensor
+from gradtx.core.codecs import rounding_noise
+from gradtx.core.stages import Remainder
+from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, to_bfloat16
+
+CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8}
+_EXPONENT = 0x7F800000  # Of a float32.
 
 
 @factory
 def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
     """Carry to the next step whatever rounding to a 16-bit parameter would lose. It goes last in a chain.
 
-    Other parameters pass through and get no state.
+    Other parameters pass through and get no state. With `state_dtype=torch.int8` the entry `low_bits` holds eight more
+    bits of each weight, in units of that weight's last place.
+    """
+    return with_state_dtype(_carrying(in_last_places=False), state_dtype)
+
+
+@factory
+def stochastic_round() -> Transform:
+    """Round each 16-bit parameter up or down at random, so that it moves by its update on average.
+
+    It goes last in a chain, in place of `kahan()`, and keeps only a count. The noise is a function of that count and
+    of the element's position, so replicas stay equal and a resume is exact. Gupta et al. 2015, arXiv:1502.02551.
+
+    >>> tx, params = gx.stochastic_round(), torch.ones(1000, dtype=torch.bfloat16)
+    >>> updates, _ = tx(tx.init(params), torch.full_like(params, 0.002), params)
+    >>> round(gx.apply_updates(params, updates).float().mean().item(), 3)
+    1.002
     """
 
     def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
-        return {"compensation": torch.zeros_like(param)} if stored_dtype.itemsize == 2 else {}
+        return {"times_rounded": param.new_zeros((), dtype=torch.int64)} if stored_dtype.itemsize == 2 else {}
 
     @each_tensor(final=True)
     def update(state: Entries, grad: Tensor, param: Tensor, *, stored_dtype: torch.dtype) -> Output:
         if not state:
             return Output()
-        wanted = grad + state["compensation"]
-        rounded = (param + wanted).to(stored_dtype)
-        if torch.compiler.is_compiling():
-            # Inductor drops a cast down and up again, and a pair of views too, unless something works on the bits.
-            bits = rounded.view(torch.int16)
-            rounded = ((bits & 0x7FFF) | (bits & -0x8000)).view(stored_dtype)
-        applied = rounded.to(param.dtype) - param
-        return Output(applied, {"compensation": wanted - applied})
+        # The salt keeps this noise apart from that of the state.
+        wanted, noise = param + grad, rounding_noise(param, state["times_rounded"], salt=-1)
+        rounded = to_bfloat16(wanted, noise=noise) if stored_dtype == torch.bfloat16 else _to_float16(wanted, noise)
+        return Output(rounded.to(param.dtype) - param, {"times_rounded": state["times_rounded"] + 1})
 
-    # A run that had no compensation has lost nothing that it could carry on.
-    tx = map_stages(per_tensor("kahan", update, init), lambda own: own.replace(is_optional=True, rounds_weights=True))
-    return with_state_dtype(tx, state_dtype)
+    return _rounding(per_tensor("stochastic_round", update, init), ())
 
 
 @factory
 def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> Transform:
-    """Store the element-wise state of `transform` in bfloat16. Its rules still see float32.
+    """Store the element-wise state of `transform` in `torch.bfloat16` or `torch.int8`. Its rules still see float32.
 
     Rounding to nearest would freeze a moment whose steps are under half a unit, so rounding is stochastic. The
     noise is a function of a count in the state and of the element's position, so a resume is exact.
+    In int8, each block of 64 elements shares a scale, and small tensors keep float32.
     `None` and `torch.float32` change nothing.
     """
     if state_dtype in (None, torch.float32):
         return transform
-    if state_dtype != torch.bfloat16:
-        raise ValueError(f"state_dtype must be None, torch.float32 or torch.bfloat16, but is {state_dtype}.")
-    return map_stages(transform, lambda stage: stage if stage.codec else stage.replace(codec=BFLOAT16))
+    if not isinstance(state_dtype, torch.dtype) or state_dtype not in CODECS:
+        raise ValueError(
+            f"state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, but is {state_dtype!r}."
+        )
+
+    def narrowed(stage: Stage) -> Stage:
+        if stage.codec or state_dtype != torch.int8 or not stage.remainders:
+            return stage if stage.codec else stage.replace(codec=CODECS[state_dtype])
+        (placed,) = _carrying(in_last_places=True)._resolved.stages
+        return placed.stage.replace(name=stage.name, codec=INT8_FRACTION)
+
+    return map_stages(transform, narrowed)
 
 
-def _round_stochastically(value: Tensor, *, noise: Tensor | None) -> Tensor:
-    """Add 16 bits of noise to the bits that bfloat16 drops, and drop them."""
-    if noise is None:
-        return value.bfloat16()
-    value = value.float()
-    # Noise could carry the largest numbers to infinity, and a NaN to anything.
-    noise = torch.where(value.abs() < torch.finfo(torch.bfloat16).max, noise, 0)
-    return ((value.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16)
+def _carrying(in_last_places: bool) -> Transform:
+    def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
+        remainder = LOW_BITS if in_last_places and INT8_FRACTION._suits(param.shape) else COMPENSATION
+        return {remainder.entry: torch.zeros_like(param)} if stored_dtype.itemsize == 2 else {}
+
+    @each_tensor(final=True)
+    def update(state: Entries, grad: Tensor, param: Tensor, *, stored_dtype: torch.dtype) -> Output:
+        if not state:
+            return Output()
+        remainder = LOW_BITS if LOW_BITS.entry in state else COMPENSATION
+        wanted = grad + remainder.read(state[remainder.entry], param, stored_dtype)
+        rounded = _to_nearest(param + wanted, stored_dtype)
+        applied = rounded - param
+        return Output(applied, {remainder.entry: remainder.write(wanted - applied, rounded, stored_dtype)})
+
+    return _rounding(per_tensor("kahan", update, init), (COMPENSATION, LOW_BITS))
 
 
-BFLOAT16 = Codec(_round_stochastically, Tensor.float)
+def _rounding(tx: Transform, remainders: tuple[Remainder, ...]) -> Transform:
+    # It is optional, since a run without it has lost nothing that it could carry on.
+    return map_stages(
+        tx, lambda own: dataclasses.replace(own, is_optional=True, rounds_weights=True, remainders=remainders)
+    )
+
+
+def _to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = value.to(dtype)
+    if torch.compiler.is_compiling():
+        # Inductor drops a cast down and up again, and a pair of views too, unless something works on the bits.
+        bits = rounded.view(torch.int16)
+        rounded = ((bits & 0x7FFF) | (bits & -0x8000)).view(dtype)
+    return rounded.to(value.dtype)
+
+
+def _to_float16(value: Tensor, noise: Tensor) -> Tensor:
+    """As a float32 number that float16 holds exactly."""
+    places = _to_last_places(value, value, torch.float16)
+    below = places.floor()
+    goes_up = (places - below) * 65536 > noise + 0.5
+    return _from_last_places(torch.where(goes_up, below + 1, below), value, torch.float16)
+
+
+def _last_place_bits(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of the float32 gap from a weight to the next larger one that `dtype` has."""
+    info = torch.finfo(dtype)
+    # Next to zero, bfloat16's gaps are denormal: slow, and with no reciprocal.
+    least = (127 + max(round(math.log2(info.tiny)), -100)) << 23
+    return (weight.float().view(torch.int32) & _EXPONENT).clamp(min=least) + (round(math.log2(info.eps)) << 23)
+
+
+def _from_last_places(places: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return places * _last_place_bits(weight, dtype).view(torch.float32)
+
+
+def _to_last_places(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    # Negating the exponent gives the reciprocal of a power of two, with no division.
+    return value * ((254 << 23) - _last_place_bits(weight, dtype)).view(torch.float32)
+
+
+def _as_it_is(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return value
+
+
+COMPENSATION = Remainder("compensation", _as_it_is, _as_it_is)
+LOW_BITS = Remainder("low_bits", _from_last_places, _to_last_places)

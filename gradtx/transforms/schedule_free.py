@@ -8,6 +8,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
 from gradtx.transforms.adam import Betas, scale_by_rms, zero_step
+from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights
 
 
@@ -71,11 +72,14 @@ def schedule_free_adamw(
     warmup_steps: int = 0,
     r: Hyperparameter = 0.0,
     weight_lr_power: Hyperparameter = 2.0,
+    *,
+    state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Schedule-free AdamW, as in the `schedulefree` package. In param groups, `betas` is `beta1` and `beta2`."""
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
-    return chain(
+    tx = chain(
         scale_by_rms(betas[1], eps),
         add_decayed_weights(weight_decay),
         schedule_free(lr, betas[0], warmup_steps, r, weight_lr_power),
     )
+    return with_state_dtype(tx, state_dtype)

@@ -89,8 +89,9 @@ class Optimizer(torch.optim.Optimizer):
     def _assemble(self) -> None:
         stages, tx = self.tx._resolved.stages, self.tx
         if self._kahan is not False and not any(placed.stage.rounds_weights and not placed.path for placed in stages):
-            is_narrow = any(placed.stage.codec is precision.BFLOAT16 and placed.stage.init for placed in stages)
-            tx = chain(self.tx, precision.kahan(state_dtype=torch.bfloat16 if is_narrow else None))
+            codecs = [placed.stage.codec for placed in stages if placed.stage.init]
+            dtypes = [dtype for dtype, codec in precision.CODECS.items() if codec in codecs]
+            tx = chain(self.tx, precision.kahan(state_dtype=min(dtypes, key=lambda each: each.itemsize, default=None)))
         self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
         self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()

@@ -127,6 +127,8 @@ def _results(kernel: Kernel, workspace: Workspace) -> list[tuple[Node, int]]:
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:
+    if got.dtype == torch.int8:  # Such codes may hold the last bits of a result, in which libraries differ.
+        return int(((got.int() - expected.int()).abs() > 1).sum()) <= got.numel() // 100
     tolerance = 2e-2 if got.dtype.itemsize == 2 else 1e-4
     close = torch.isclose(got.double(), expected.double(), rtol=tolerance, atol=1e-5, equal_nan=True)
     # Libraries differ in the last bit of exp or log, which can tip a comparison or a rounding now and then.

@@ -7,16 +7,19 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import (
     External,
+    Node,
     Reduction,
 )
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.backend import Backend, Launches
 from gradtx.compiler.runtime.evaluating import evaluate
 from gradtx.compiler.runtime.workspace import Workspace
+from gradtx.core.blocks import first_of_blocks, per_element
 
 
 class TorchBackend(Backend):
@@ -56,15 +59,13 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace) -> None:
 
 
 def _run_tiles(kernel: TileKernel, workspace: Workspace, members: Iterable[int]) -> None:
-    axes = kernel.loop.axes
     for member in members:
-        extent = workspace.extents[kernel.family][member]
+        axes, extent = kernel.loop.axes, workspace.extents[kernel.family][member]
+        if workspace.plan.step.families[kernel.family].is_flat:
+            axes, extent = (0,), (math.prod(extent),)
         body = kernel.body if workspace.has_gradient(kernel.family, member) else kernel.absent
         shape = [extent[axis] for axis in axes]
-        loaded = {
-            node: workspace.read(node, member).view([extent[axis] if axis in node.axes else 1 for axis in axes])
-            for node in body.loads
-        }
+        loaded = {node: _along(node, workspace.read(node, member), axes, shape) for node in body.loads}
         values = evaluate(body, loaded, workspace.device, shape)
         for node, value in body.reductions:
             dims = [position for position, axis in enumerate(axes) if axis not in node.axes]
@@ -72,7 +73,15 @@ def _run_tiles(kernel: TileKernel, workspace: Workspace, members: Iterable[int])
         # One store's value may be another's target.
         results = [values[value].clone() if value in loaded else values[value] for _, value in body.stores]
         for (target, _), result in zip(body.stores, results, strict=True):
-            workspace.read(target, member).copy_(result)
+            stored, result = workspace.read(target, member), result.expand(shape)
+            stored.copy_((first_of_blocks(result) if target.is_in_blocks else result).reshape(stored.shape))
+
+
+def _along(node: Node, operand: Tensor, axes: tuple[int, ...], shape: list[int]) -> Tensor:
+    """An operand with a dimension for each of `axes`."""
+    if node.is_in_blocks:
+        return per_element(operand, torch.empty(shape, device="meta"))
+    return operand.view([size if axis in node.axes else 1 for axis, size in zip(axes, shape, strict=True)])
 
 
 def _reduce(node: Reduction, value: Tensor, dims: list[int]) -> Tensor:

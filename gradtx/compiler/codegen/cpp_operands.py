@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gradtx.compiler.codegen.printing import column_offset, row_offset, size
+from gradtx.compiler.codegen.printing import block_offset, column_offset, row_offset, size
 from gradtx.compiler.ir.nodes import (
     NARROW,
     Node,
 )
 from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import LoopShape
+from gradtx.compiler.planning.planner import TileKernel
+from gradtx.core.blocks import BLOCK
 
 # In registers, booleans and the bits of 16-bit floats are 32 bits wide, like the floats that they are used with.
 REGISTER = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.int16: "short"}
+REGISTER |= {torch.int8: "signed char"}
 MEMORY = {**REGISTER, torch.int32: "int", torch.bool: "unsigned char", **dict.fromkeys(NARROW, "u16")}
 
 _COLUMN = "(c0 + j)"
@@ -44,13 +46,19 @@ class _Row:
 class RowOperands:
     """The variable `j` counts a row's columns from `c0`, and the current block runs from `j0` to `j1`."""
 
-    def __init__(self, loop: LoopShape, body: Body, address: Callable[[Node], str]) -> None:
+    def __init__(self, kernel: TileKernel, body: Body, address: Callable[[Node], str]) -> None:
+        loop = kernel.loop
         self._rows: dict[tuple[Node, int], _Row] = {}
         loads, targets = [node for node in body.loads if node.axes], [target for target, _ in body.stores]
         for node in (*loads, *targets):
             block, _, stride = node.part
             start = f"{address(node)} + ({row_offset(loop, node.axes, '/')} + {block} * {size(node.axes)}) * {stride}"
             row = _Row(f"p{len(self._rows)}", start, node.dtype, stride, column_offset(loop, node.axes, _COLUMN, "/"))
+            if node.is_in_blocks and kernel.walks_blocks:
+                row.start, row.column = f"{address(node)} + r * ((C + {BLOCK - 1}) / {BLOCK})", f"(c0 + j0) / {BLOCK}"
+            elif node.is_in_blocks:
+                element = f"{row_offset(loop, node.axes, '/')} + {_COLUMN}"
+                row.start, row.column = address(node), f"({block_offset(node.axes, element, '/')})"
             self._rows.setdefault((node.whole, block), row)
         for node in targets:
             self._row(node).stored.add(node.part.offset)

@@ -21,6 +21,7 @@ from gradtx.compiler.codegen.printing import (
 from gradtx.compiler.ir.nodes import (
     NARROW,
     Bitcast,
+    BlockMax,
     Cast,
     Constant,
     Elementwise,
@@ -31,11 +32,12 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import OPERATIONS, filled
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, LoopShape, ScalarKernel, TileKernel
+from gradtx.core.blocks import BLOCK
 
 _NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 # While a kernel works on a block's arrays it leaves the memory idle, so the next block must soon follow.
-_BLOCK, _SPLIT_BLOCK = 64, 32
+_SPLIT_BLOCK = 32
 _TILE_ELEMENTS = 32768
 # A tile's column sums are kept in float64 until the fold: 0.4% of a float32 matrix.
 _ROWS_OF_COLUMN_SUMS = 512
@@ -119,7 +121,7 @@ class _Printer:
         ]
         before_matrix, before_row, results, after_row, after_tile, clauses = (list[str]() for _ in range(6))
         loads: dict[Node, str] = {}
-        operands = RowOperands(loop, body, self._address)
+        operands = RowOperands(kernel, body, self._address)
         element = operands.element
         for node in body.loads:
             if set(node.axes) & set(loop.columns):
@@ -129,7 +131,7 @@ class _Printer:
         computed = {
             node: self._define(node, self._element_expression(loop, node, args)) for node, args in body.computed
         }
-        results += [f"{element(target)} = {self.names[value]};" for target, value in body.stores]
+        results += [f"{element(to)} = {self.names[value]};" for to, value in body.stores if not to.is_in_blocks]
         for position, (node, value) in enumerate(body.reductions):
             total, taken, is_max = f"a{position}", self.names[value], node.combination == "max"
             start = "-__builtin_inf()" if is_max else "0"
@@ -152,7 +154,8 @@ class _Printer:
             else:
                 before_row.append(declaration)
                 after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} - {total}_nan;")
-        block, block_lines = self._block(body, operands, loads, computed, results, clauses)
+        by_block = body.by_block if kernel.walks_blocks else set()
+        block, block_lines = self._block(body, operands, by_block, loads | computed, results, clauses)
 
         def loops(is_usual: bool) -> list[str]:
             row = _blocks(block, block_lines, is_usual and not body.is_unrolled)
@@ -168,6 +171,8 @@ class _Printer:
         return [*before_tile, *rows, *after_tile]
 
     def _element_expression(self, loop: LoopShape, node: Node, args: tuple[Node, ...]) -> str:
+        if isinstance(node, BlockMax):
+            return "0"  # Where its loop starts from.
         index = args[0] if isinstance(node, Cast) and node.dtype == torch.int32 else node
         if not isinstance(index, Index):
             return self._expression(node, args)
@@ -180,8 +185,8 @@ class _Printer:
         self,
         body: Body,
         operands: RowOperands,
-        loads: dict[Node, str],
-        computed: dict[Node, str],
+        by_block: set[Node],
+        defining: dict[Node, str],
         results: list[str],
         clauses: list[str],
     ) -> tuple[int | None, list[str]]:
@@ -190,10 +195,15 @@ class _Printer:
         Only the last loop writes, so each may load what it needs.
         """
         in_a_row = operands.in_a_row
-        parts, arguments = segments(body, set(in_a_row), not body.is_unrolled), dict(body.computed)
-        block = _SPLIT_BLOCK if operands.is_split else _BLOCK if len(parts) > 1 or parts[0].converted else None
+        parts, arguments = segments(body, set(in_a_row), by_block, not body.is_unrolled), dict(body.computed)
+        has_blocks = len(parts) > 1 or parts[0].converted or by_block
+        block = _SPLIT_BLOCK if operands.is_split else BLOCK if has_blocks else None
+        definitions = {
+            node: line for node, line in defining.items() if node not in arguments or isinstance(node, Constant)
+        }
         lines = operands.splits(_SPLIT_BLOCK)
-        definitions = loads | {node: line for node, line in computed.items() if isinstance(node, Constant)}
+        for node in [node for node in definitions if node in by_block or (by_block and isinstance(node, Constant))]:
+            lines.append(definitions.pop(node))
         buffers, outcomes = dict(in_a_row), [value for _, value in (*body.stores, *body.reductions)]
         for segment in parts:
             for node in (*segment.converted, *segment.kept):
@@ -204,16 +214,21 @@ class _Printer:
                 lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
             definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted}
             is_last = segment is parts[-1]
-            used = [*(arg for node in segment.computed for arg in arguments[node]), *outcomes * is_last]
-            lines += [" ".join(["#pragma omp simd", *clauses * is_last]), "for (i64 j = j0; j < j1; j++) {"]
-            lines += [definitions[node] for node in dict.fromkeys(used) if node in definitions]
-            lines += [computed[node] for node in segment.computed]
+            used = [arg for node in (*segment.computed, *segment.maxima) for arg in arguments[node]]
+            maxima = {self.names[node]: self.names[arguments[node][0]] for node in segment.maxima}
+            lines += [*(defining[node] for node in segment.by_block), *(f"int {name} = 0;" for name in maxima)]
+            pragma = ["#pragma omp simd", *(f"reduction(max:{name})" for name in maxima), *clauses * is_last]
+            lines += [" ".join(pragma), "for (i64 j = j0; j < j1; j++) {"]
+            lines += [definitions[node] for node in dict.fromkeys(used + outcomes * is_last) if node in definitions]
+            lines += [defining[node] for node in segment.computed]
+            lines += [f"{name} = {taken} > {name} ? {taken} : {name};" for name, taken in maxima.items()]
             lines += [
                 *(f"{buffers[node]}[j - j0] = {self.names[node]};" for node in segment.kept),
                 *results * is_last,
                 "}",
             ]
             definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept}
+        lines += [f"{operands.element(to)} = {self.names[value]};" for to, value in body.stores if to.is_in_blocks]
         return block, [*lines, *operands.joins()]
 
     def _array(self, operand: Node | Table, element: str) -> str:

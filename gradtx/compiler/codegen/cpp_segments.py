@@ -2,7 +2,7 @@
 
 A processor overlaps the iterations of a loop only as far as its scheduler reaches. When each iteration is one long
 chain of dependent operations, as with 16-bit parameters, it waits on that chain instead of on memory. And conversions
-from and to float16 work on whole blocks, so they stand between segments.
+from and to float16 work on whole blocks, so they stand between segments. So do the maxima of blocks.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ import torch
 from gradtx.compiler.ir.nodes import (
     NARROW,
     Bitcast,
+    BlockMax,
     Cast,
     Constant,
     Elementwise,
@@ -29,11 +30,13 @@ _CYCLES = {Op.COPY: 0, Op.AND: 1, Op.OR: 1, Op.XOR: 1, Op.WHERE: 1, Op.DIV: 12, 
 @dataclass
 class Segment:
     converted: list[Node] = field(default_factory=list)  # From buffer to buffer, before the loop.
+    by_block: list[Node] = field(default_factory=list)  # Computed once, before the loop.
+    maxima: list[Node] = field(default_factory=list)  # Of the block, which the loop takes.
     computed: list[Node] = field(default_factory=list)  # Without constants, which cost nothing to repeat.
     kept: list[Node] = field(default_factory=list)  # What the loop leaves in buffers.
 
 
-def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment]:
+def segments(body: Body, in_a_row: set[Node], by_block: set[Node], cuts_chains: bool) -> list[Segment]:
     """`in_a_row` are the loads whose elements lie side by side, like a buffer's.
 
     A body with written-out axes has many chains to overlap already, and needs no more buffers.
@@ -47,6 +50,15 @@ def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment
         if isinstance(node, Constant):
             continue
         number, chain = max((ready.get(arg, (0, 0)) for arg in args), default=(0, 0))
+        if isinstance(node, BlockMax):
+            found[number].maxima.append(node)
+            found += [Segment()] * (number + 1 == len(found))
+            ready[node] = number + 1, 0
+        elif node in by_block:
+            found[number].by_block.append(node)
+            ready[node] = number, 0
+        if node in by_block:
+            continue
         if isinstance(node, Index) or varying.intersection(args):
             varying.add(node)
         is_conversion = isinstance(node, Cast) and torch.float16 in (node.dtype, args[0].dtype) and node in varying
@@ -60,13 +72,16 @@ def segments(body: Body, in_a_row: set[Node], cuts_chains: bool) -> list[Segment
         (found[number].converted if is_conversion else found[number].computed).append(node)
         ready[node] = number, 0 if is_conversion else chain + _cycles(node)
     # A short last run would not pay for its buffers.
-    if len(found) > 1 and not found[-1].converted and max(ready.values())[1] < _LONGEST_CHAIN / 2:
+    must_follow = len(found) > 1 and (found[-1].converted or found[-2].maxima)
+    if len(found) > 1 and not must_follow and max(ready.values())[1] < _LONGEST_CHAIN / 2:
         last = found.pop()
         found[-1].computed += last.computed
     wanted = {value for _, value in (*body.stores, *body.reductions)}
     for segment in reversed(found):
         segment.kept = [node for node in segment.computed if node in wanted and segment is not found[-1]]
-        wanted.update(arg for node in (*segment.converted, *segment.computed) for arg in arguments[node])
+        wanted.update(
+            arg for node in (*segment.converted, *segment.computed, *segment.maxima) for arg in arguments[node]
+        )
     return found
 
 

@@ -15,6 +15,7 @@ from gradtx.compiler.ir.nodes import (
 )
 from gradtx.compiler.planning.planner import Kernel, LoopShape, TileKernel
 from gradtx.core.axes import Axes
+from gradtx.core.blocks import BLOCK
 
 TableKind = Literal["members", "group", "present", "extent", "tile_member", "tile_first", "tile_size", "partial"]
 
@@ -87,6 +88,13 @@ def row_offset(loop: LoopShape, axes: Axes, divide: str, matrix: str = "b", row:
 
 def column_offset(loop: LoopShape, axes: Axes, column: str, divide: str) -> str:
     return _part(column, loop.columns, axes, divide)
+
+
+def block_offset(axes: Axes, element: str, divide: str) -> str:
+    """The number of the block that holds an element of a tensor with rows, for loops that do not follow those."""
+    length = size(axes[1:])
+    blocks = f"(({length} + {BLOCK - 1}) {divide} {BLOCK})"
+    return f"({element}) {divide} {length} * {blocks} + ({element}) % {length} {divide} {BLOCK}"
 
 
 def _among(run: Axes, axes: Axes) -> Axes:

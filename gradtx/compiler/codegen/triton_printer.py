@@ -11,6 +11,7 @@ from gradtx.compiler.codegen.printing import (
     Printed,
     Table,
     TableKind,
+    block_offset,
     column_offset,
     is_indirect,
     member_index,
@@ -22,6 +23,7 @@ from gradtx.compiler.codegen.triton_blocks import THREADS, tile_columns
 from gradtx.compiler.ir.graph import reachable
 from gradtx.compiler.ir.nodes import (
     Bitcast,
+    BlockMax,
     Cast,
     Constant,
     Elementwise,
@@ -33,6 +35,7 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import OPERATIONS, Op, filled
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.core.blocks import BLOCK
 
 MEMBERS = 128
 _UNALIGNED_LANES = 256  # Such accesses need an address each, and a larger block would set the register count.
@@ -42,7 +45,7 @@ _REGISTER = {
     torch.bool: "tl.int1",
     torch.bfloat16: "tl.int16",
     **{dtype: str(dtype).replace("torch", "tl") for dtype in (torch.float16, torch.float32, torch.float64)},
-    **{dtype: str(dtype).replace("torch", "tl") for dtype in (torch.int16, torch.int32, torch.int64)},
+    **{dtype: str(dtype).replace("torch", "tl") for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)},
 }
 _MEMORY = {**_REGISTER, torch.bool: "tl.int8"}
 _LOWEST = 'float("-inf")'
@@ -108,11 +111,39 @@ class _Loops:
     def pointer(self, node: Node) -> str:
         base = f"{self.addresses[node]}.to(tl.pointer_type({_MEMORY[node.dtype]}))"
         column = column_offset(self.kernel.loop, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
+        if node.is_in_blocks and self.kernel.walks_blocks:
+            row = f"{self.index(_ROWS)} * ((C + {BLOCK - 1}) // {BLOCK})"
+            return f"{base} + ({row} + c0 // {BLOCK}) + {self.block_numbers}"
+        if node.is_in_blocks:
+            return f"{base} + ({block_offset(node.axes, f'{self.row(node)} + {column}', '//')})"
         base = f"tl.multiple_of({base}, 16)" if node in self.aligned else base
         if column == f"(c0 + {self.index(_COLUMNS)})":
             stride = node.part.stride
             return f"{base} + ({self.row(node)} + c0) * {stride} + {self.index(_COLUMNS)} * {stride}"
         return f"{base} + ({self.row(node)} + {column}) * {node.part.stride}"
+
+    @property
+    def block_numbers(self) -> str:
+        """Within the tile's row, of the blocks of 64 that this turn takes."""
+        count = self.block.columns // BLOCK
+        first = "0" if self.kernel.loop.rows else f"step{self.suffix} * {count}"
+        return f"({first} + tl.arange(0, {count}){'[None, :]' * (len(self.dims) > 1)})"
+
+    @property
+    def block_mask(self) -> str:
+        return " & ".join(filter(None, [f"({self.block_numbers} * {BLOCK} < width)", self.mask(_ROWS)]))
+
+    def block_max(self, value: str) -> str:
+        inside = f"tl.where({self.mask(_ROWS, _COLUMNS)}, {value}, 0)"
+        return f"tl.max(tl.reshape({inside}, {self._shape_by_block}), {len(self.dims)})"
+
+    def per_element(self, numbers: str) -> str:
+        spread = f"tl.broadcast_to(tl.expand_dims({numbers}, {len(self.dims)}), {self._shape_by_block})"
+        return f"tl.reshape({spread}, {self.shape})"
+
+    @property
+    def _shape_by_block(self) -> list[int]:
+        return [*self.shape[:-1], self.block.columns // BLOCK, BLOCK]
 
     def lines(self) -> list[str]:
         loop, block, suffix = self.kernel.loop, self.block, self.suffix
@@ -220,9 +251,8 @@ class _Printer:
             if node.axes:
                 addresses[node] = f"({tensors[node.whole]} + ({part_start(node)}) * {node.dtype.itemsize})"
         # Small operands lie side by side in one block, so only those with every axis are likely to be aligned.
-        wide = [
-            node for node in addresses if node.axes == loop.axes and node.dtype.itemsize > 1 and node.part.stride == 1
-        ]
+        wide = [node for node in addresses if node.axes == loop.axes and node.part.stride == 1]
+        wide = [node for node in wide if node.dtype != torch.bool and not node.is_in_blocks]
         unit = min(
             block.columns, math.prod(block) // THREADS, 16 // min((node.dtype.itemsize for node in wide), default=16)
         )
@@ -246,18 +276,43 @@ class _Printer:
 
     def _loops(self, loops: _Loops, body: Body) -> list[str]:
         loop, turn = loops.kernel.loop, loops.turn
-        for node in body.loads:
-            if node.axes:
-                mask = loops.mask(*(part for part, axes in enumerate(loop) if set(axes) & set(node.axes)))
-                turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
+        by_block = body.by_block if loops.kernel.walks_blocks else set()
+        elementwise = {
+            arg for node, args in body.computed if node not in by_block or isinstance(node, BlockMax) for arg in args
+        }
+        elementwise |= {value for target, value in (*body.stores, *body.reductions) if not target.is_in_blocks}
+        block_names: dict[Node, str] = {}  # With a lane for each block. `self.names` have one for each element.
+
+        def spread(node: Node) -> None:
+            if node in by_block:
+                block_names[node] = self.names[node]
+                turn.extend([self._define(node, loops.per_element(block_names[node]))] if node in elementwise else [])
+
+        for node in (node for node in body.loads if node.axes):
+            mask = loops.mask(*(part for part, axes in enumerate(loop) if set(axes) & set(node.axes)))
+            mask = loops.block_mask if node in by_block else mask
+            turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
+            spread(node)
         for node, args in body.computed:
-            index = f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
-            turn.append(self._define(node, index if isinstance(node, Index) else self._expression(node, args)))
+            if isinstance(node, Index):
+                expression = (
+                    f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
+                )
+            elif isinstance(node, BlockMax):
+                expression = loops.block_max(self.names[args[0]])
+            else:
+                expression = self._expression(node, args, block_names if node in by_block else None)
+            turn.append(self._define(node, expression))
+            spread(node)
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
-        if any(target in body.loads and target not in reachable([value]) for target, value in body.stores):
+        overwritten = [(target, value) for target, value in body.stores if target in body.loads]
+        if any(target.is_in_blocks or target not in reachable([value]) for target, value in overwritten):
             turn.append("tl.debug_barrier()")
-        mask = loops.mask(_BATCH, _ROWS, _COLUMNS)
-        turn += [self._store(loops.pointer(target), target, value, mask) for target, value in body.stores]
+        for target, value in body.stores:
+            if target.is_in_blocks:
+                turn.append(f"tl.store({loops.pointer(target)}, {block_names[value]}, mask={loops.block_mask})")
+            else:
+                turn.append(self._store(loops.pointer(target), target, value, loops.mask(_BATCH, _ROWS, _COLUMNS)))
         for node, value in body.reductions:
             self._reduce(loops, node, value, dict(body.computed))
         return loops.lines()
@@ -330,8 +385,8 @@ class _Printer:
         self.names[node] = self._variable()
         return f"{self.names[node]} = {expression}"
 
-    def _expression(self, node: Node, args: tuple[Node, ...]) -> str:
-        names, register = [self.names[arg] for arg in args], _REGISTER[node.dtype]
+    def _expression(self, node: Node, args: tuple[Node, ...], other_names: dict[Node, str] | None = None) -> str:
+        names, register = [(other_names or {}).get(arg, self.names[arg]) for arg in args], _REGISTER[node.dtype]
         if isinstance(node, Constant):
             return _constant(node)
         if isinstance(node, Bitcast):

@@ -109,6 +109,8 @@ class Graph:
     def bitcast(self, node: Node, dtype: torch.dtype) -> Node:
         if node.dtype.itemsize != dtype.itemsize:
             raise Unfusable("views a tensor as a dtype of another size")
+        if node.dtype != dtype and torch.bool in (node.dtype, dtype):
+            raise Unfusable("views booleans as bytes, or bytes as booleans")
         if isinstance(node, Bitcast):
             node = node.args[0]
         return node if node.dtype == dtype else self.add(Bitcast(dtype, node.family, node.axes, (node,)))

@@ -24,7 +24,7 @@ Combination: TypeAlias = Literal["sum", "max"]
 
 SHARED = 0
 NARROW = (torch.bfloat16, torch.float16)  # They are only stored, selected and converted.
-DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int16, torch.int32, torch.int64)
+DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Called(Protocol):
@@ -79,6 +79,11 @@ class Node:
         if isinstance(self, StateEntry | CallResult):
             return self.position if isinstance(self, StateEntry) else self.replaces
         return self.args[2].entry if self.applies(Op.WHERE) else None
+
+    @property
+    def is_in_blocks(self) -> bool:
+        """Whether it lies in memory as one number for each block, which all of the block's elements read."""
+        return isinstance(self, StateEntry) and self.has_blocks
 
     def applies(self, op: Op) -> bool:
         return isinstance(self, Elementwise) and self.op is op
@@ -170,6 +175,10 @@ class Bitcast(Node):
     """Its argument's bits, read as its dtype."""
 
 
+class BlockMax(Node):
+    """For each element, the largest in its block (`core/blocks.py`). Tiles hold whole blocks, so it ends no round."""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Index(Node):
     """Each element's row-major position along its axes, in this rank's shard."""
@@ -200,6 +209,7 @@ class Gradient(External):
 class StateEntry(External):
     position: int  # Among a member's entries. Members of equal branches have equal positions, but not equal stages.
     name: str = field(compare=False)
+    has_blocks: bool = False
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

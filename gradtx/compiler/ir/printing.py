@@ -40,7 +40,9 @@ def _expression(node: Node) -> str:
         case kinds.Elementwise():
             return f"{node.op}({args})"
         case kinds.StateEntry():
-            return f"state {node.name!r}"
+            return f"state {node.name!r}" + ", by block" * node.has_blocks
+        case kinds.BlockMax():
+            return f"block_max({args})"
         case kinds.Number():
             return f"number {node.name!r}"
         case kinds.Metric():

@@ -32,6 +32,11 @@ class Family:
     is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
     # Axes that no node has, with the size that all members give them.
     unrolled: dict[int, int] = field(default_factory=dict)
+    has_ragged_rows: bool = False  # A block may end early, with its row, so the members do not count as vectors.
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(entry.spec.in_blocks for entry in self.entries)
 
 
 @dataclass

@@ -53,6 +53,8 @@ def _faults(node: Node, step: StepGraph) -> Iterator[str]:
             start = domain.index(over[0]) if over else 0
             if not over or domain[start : start + len(over)] != over or not {*node.args[0].axes} <= {*domain}:
                 yield "does not reduce adjacent axes of its argument"
+        case kinds.BlockMax() if family.unrolled or len(node.axes) < len(family.sizes) or node.dtype != torch.int32:
+            yield "is no maximum of int32 along whole rows"
         case kinds.Total() if node.axes or node.args[0].axes or node.family != SHARED:
             yield "is no total of scalars"
         case kinds.Store(target=target, value=value):
@@ -78,7 +80,8 @@ def _arity(node: Node) -> int:
             return len(inputs)
         case kinds.Store():
             return 2
-    return int(isinstance(node, kinds.Cast | kinds.Bitcast | kinds.PartOf | kinds.Reduction | kinds.CallResult))
+    unary = kinds.Cast | kinds.Bitcast | kinds.BlockMax | kinds.PartOf | kinds.Reduction | kinds.CallResult
+    return int(isinstance(node, unary))
 
 
 def _has_right_dtypes(node: Node) -> bool:

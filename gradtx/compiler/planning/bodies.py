@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradtx.compiler.ir.graph import reachable
-from gradtx.compiler.ir.nodes import SHARED, Constant, Node, Part, Reduction, Stored
+from gradtx.compiler.ir.nodes import SHARED, BlockMax, Constant, Node, Part, Reduction, Stored
 from gradtx.compiler.ir.operations import Op
 from gradtx.core.axes import Axes
 
@@ -25,6 +25,16 @@ class Body:
     @property
     def is_unrolled(self) -> bool:
         return any(node.part != Part() for node in self.loads)
+
+    @property
+    def by_block(self) -> set[Node]:
+        """The values that are the same for all the elements of a block, but not of a tensor."""
+        found = {node for node in self.loads if node.is_in_blocks}
+        for node, args in self.computed:
+            varying = [arg for arg in args if arg.axes]
+            if isinstance(node, BlockMax) or (varying and found.issuperset(varying)):
+                found.add(node)
+        return found
 
 
 def body_of(
@@ -73,6 +83,8 @@ def _without_repeated_selections(computed: Computed, results: list[Node]) -> Com
     # The conditions that are true whenever a node's value reaches a result.
     given: dict[Node, set[Node]] = {value: set() for value in results}
     for node, args in reversed(computed):
+        if isinstance(node, BlockMax):  # One element's value reaches the others' results.
+            given[node] = {each for each in given[node] if not each.axes}
         for position, arg in enumerate(args):
             conditions = given[node] | implied(args[0]) if node.applies(Op.WHERE) and position == 1 else given[node]
             given[arg] = given.get(arg, conditions) & conditions

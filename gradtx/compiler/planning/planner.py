@@ -69,6 +69,7 @@ class TileKernel:
     loop: LoopShape
     body: Body
     absent: Body  # For a member with no gradient.
+    walks_blocks: bool = False  # The loop's rows are those that blocks divide, and the body uses blocks.
 
 
 @dataclass(eq=False)
@@ -300,7 +301,15 @@ class _Planner:
         return [*_packed({SHARED: body_of(stores, [], ())} if stores else {}), *_packed(own)]
 
     def _tile_kernels(self, family: int, axes: Axes, work: _Work) -> list[TileKernel]:
-        shares = {loop: _Work(reductions=reductions) for loop, reductions in _loop_shapes(axes, work).items()}
+        loops, by_rows = _loop_shapes(axes, work), None
+        if body_of(work.stores, work.reductions, axes).by_block:
+            is_one_row = self.step.families[family].is_flat or len(axes) == 1
+            by_rows = LoopShape((), (), axes) if is_one_row else LoopShape((), axes[:1], axes[1:])
+            # Any loop can read a block's number, but only this one can make it.
+            loops = {loop: reductions for loop, reductions in loops.items() if reductions}
+            if work.stores or not loops:
+                loops[by_rows] = loops.pop(by_rows, [])
+        shares = {loop: _Work(reductions=reductions) for loop, reductions in loops.items()}
         last = next(reversed(shares.values()))
         last.stores = work.stores
         last.reductions += [node for node in work.reductions if not node.axes]
@@ -310,7 +319,8 @@ class _Planner:
             absent = body_of(
                 stores, [node for node in share.reductions if node in self.needed], axes, self.without_gradient
             )
-            kernels.append(TileKernel(family, loop, body_of(share.stores, share.reductions, axes), absent))
+            body = body_of(share.stores, share.reductions, axes)
+            kernels.append(TileKernel(family, loop, body, absent, loop == by_rows and bool(body.by_block)))
         return kernels
 
     def _is_written_when_absent(self, target: Node, value: Node) -> bool:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import Bitcast, Cast, Constant, Elementwise, Index, Node
+from gradtx.compiler.ir.nodes import Bitcast, BlockMax, Cast, Constant, Elementwise, Index, Node
 from gradtx.compiler.ir.operations import OPERATIONS
 from gradtx.compiler.planning.bodies import Body
+from gradtx.core.blocks import block_max, per_element
 
 
 def evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shape: list[int]) -> dict[Node, Tensor]:
@@ -20,6 +21,9 @@ def evaluate(body: Body, loaded: dict[Node, Tensor], device: torch.device, shape
         elif isinstance(node, Index):
             (block, offset, stride), count = node.part, math.prod(shape)
             values[node] = (torch.arange(count, device=device).view(shape) + block * count) * stride + offset
+        elif isinstance(node, BlockMax):
+            elements = given[0].expand(shape)
+            values[node] = per_element(block_max(elements), elements)
         elif isinstance(node, Cast | Bitcast):
             values[node] = (
                 given[0].to(node.dtype, copy=True) if isinstance(node, Cast) else given[0].clone().view(node.dtype)

@@ -1,5 +1,7 @@
 """Describes a planned step in words."""
 
+import math
+
 from gradtx.compiler.ir.nodes import (
     SHARED,
     Gradient,
@@ -22,7 +24,10 @@ def explain(calls: TorchCalls, backend: Backend, launches: int, collectives: int
     )
 
     def size(nodes: list[Node]) -> int:
-        return sum(node.dtype.itemsize * sum(workspace.sizes(node.family, node.axes)) for node in nodes if node.axes)
+        members = [
+            (node, member) for node in nodes if node.axes for member in range(len(families[node.family].members))
+        ]
+        return sum(node.dtype.itemsize * math.prod(workspace.shape(node, member)) for node, member in members)
 
     lines, moved, number = [], 0, 0
     for each in plan.rounds:

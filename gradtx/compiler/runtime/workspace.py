@@ -29,7 +29,8 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.planner import Plan, bodies
-from gradtx.core.axes import Axes
+from gradtx.core.axes import Axes, Shape
+from gradtx.core.blocks import shape_of_blocks
 
 
 @dataclass
@@ -105,6 +106,13 @@ class Workspace:
 
     def sizes(self, family: int, axes: Axes) -> list[int]:
         return [math.prod(extent[axis] for axis in axes) for extent in self.extents[family]]
+
+    def shape(self, node: Node, member: int) -> Shape:
+        """Of an operand as it lies in memory."""
+        shape = tuple(self.extents[node.family][member][axis] for axis in node.axes)
+        if not node.is_in_blocks:
+            return shape
+        return shape_of_blocks((math.prod(shape),) if self.plan.step.families[node.family].is_flat else shape)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
@@ -216,7 +224,7 @@ class Workspace:
         if not is_indirect(node):
             return self.scalars[node][member]
         tensor, (block, offset, stride) = self.tensors[node.whole][member], node.part
-        shape = [self.extents[node.family][member][axis] for axis in node.axes]
+        shape = self.shape(node, member)
         start = int(tensor.storage_offset()) + block * math.prod(shape) * stride + offset
         return tensor.as_strided((math.prod(shape),), (stride,), start).view(shape)
 

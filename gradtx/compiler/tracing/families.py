@@ -10,6 +10,7 @@ from gradtx.compiler.ir.graph import Unfusable
 from gradtx.compiler.ir.nodes import SHARED, Call, Count, Node, Reduce
 from gradtx.compiler.ir.step import Family, FamilyEntry, StepGraph
 from gradtx.core.axes import STAND_IN_SIZES, Axes, DimAxes, full_dims
+from gradtx.core.blocks import BLOCK, row_length
 from gradtx.core.entries import EntrySpec
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.parameters import StateSpec, TrackedParam
@@ -42,10 +43,17 @@ def parameter_families(members: list[TrackedParam]) -> list[Family]:
             raise Unfusable(f"has {member.name!r}, with over {len(STAND_IN_SIZES)} dimensions")
         entries = tuple(FamilyEntry(stage, *item) for stage, specs in member.specs.items() for item in specs.items())
         key = (member.route, member.param.dtype, member.grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
-        if key not in families:
-            families[key] = Family(*key)
-        families[key].members.append(position)
+        is_ragged = any(entry.spec.in_blocks for entry in entries) and _may_have_ragged_rows(member)
+        if (key, is_ragged) not in families:
+            families[key, is_ragged] = Family(*key, has_ragged_rows=is_ragged)
+        families[key, is_ragged].members.append(position)
     return list(families.values())
+
+
+def _may_have_ragged_rows(member: TrackedParam) -> bool:
+    """On any rank, since all must make the same plan."""
+    shape = member.param.shape
+    return len(shape) > 1 and bool(row_length(shape) % BLOCK or (member.shards and member.shards.cuts_rows))
 
 
 def nodes_by_family(step: StepGraph) -> list[list[Node]]:
@@ -60,7 +68,7 @@ def merge_equal(resolved: ResolvedChain, step: StepGraph, findings: Findings) ->
     remaining: dict[object, int] = {}
     for index, nodes in enumerate(nodes_by_family(step)):
         family = step.families[index]
-        family.is_flat = index != SHARED and _is_flat(family, nodes)
+        family.is_flat = index != SHARED and not family.has_ragged_rows and _is_flat(family, nodes)
         # A total, a gate or a schedule inside a branch is that branch's alone.
         joining = tuple(placed for placed in resolved.stages_on(family.route) if placed.joins_tensors)
         is_alone = index == SHARED or index in findings.sized

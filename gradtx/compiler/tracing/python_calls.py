@@ -16,6 +16,7 @@ from gradtx.compiler.tracing.pointwise import POINTWISE, PREDICATES
 from gradtx.compiler.tracing.recorder import COPIES, FILLS, SELECTIONS
 from gradtx.compiler.tracing.reductions import REDUCTIONS
 from gradtx.compiler.tracing.stand_ins import StandIns
+from gradtx.core.blocks import block_max, per_element
 from gradtx.core.numerics import element_count, element_index
 
 _SIZE_READERS = {"shape", "size", "numel", "nelement", "len", "nbytes", "squeeze", "is_same_size"}
@@ -61,6 +62,11 @@ class PythonCalls(TorchFunctionMode):
             made = known.make(node, () if func is element_count else value.dims)
             known.in_rule = was_in_rule
             return made
+        # While tracing, a number for each block has the shape of the elements.
+        if func is block_max:
+            return known.block_max(args[0])
+        if func is per_element:
+            return args[0]
         if name in ("tensor", "as_tensor", "new_tensor") and args and isinstance(args[-1], int | float):
             # On the meta device these would drop the number before the dispatcher saw it.
             dtype = kwargs.get("dtype") or (args[0].dtype if name == "new_tensor" else None)

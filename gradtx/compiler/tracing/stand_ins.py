@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import Graph, Unfusable
-from gradtx.compiler.ir.nodes import SHARED, Count, Index, Node
+from gradtx.compiler.ir.nodes import SHARED, BlockMax, Count, Index, Node
 from gradtx.core.axes import Axes, DimAxes, Shape, axes_of, shape_of
 
 
@@ -80,6 +80,10 @@ class StandIns:
             return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), torch.float64)
         self.notes.spans_tensor |= self.in_rule
         return self.graph.add(Count(torch.float64, self.family, counted=axes))
+
+    def block_max(self, tensor: Tensor) -> Tensor:
+        value = self.readable(tensor)
+        return self.make(self.graph.add(BlockMax(value.node.dtype, self.family, value.axes, (value.node,))), value.dims)
 
     def index(self, axes: Axes) -> Node:
         return self.graph.add(Index(torch.int64, self.family, axes)) if axes else self.graph.constant(0, torch.int64)

@@ -196,12 +196,15 @@ class _Tracer(StepHooks):
         for position, entry in enumerate(self.step.families[self.known.family].entries):
             why_opaque = _why_opaque(entry, self.known.family)
             dims = () if why_opaque else entry.spec.dims or ()
+            if entry.spec.in_blocks:
+                dims = full_dims(len(self.known.sizes))
             node = kinds.StateEntry(
                 entry.spec.dtype,
                 self.known.family,
                 axes_of(dims),
                 position=position,
                 name=entry.name,
+                has_blocks=entry.spec.in_blocks,
                 why_opaque=why_opaque,
             )
             state.setdefault(entry.stage, {})[entry.name] = self.known.make(self.graph.add(node), dims)

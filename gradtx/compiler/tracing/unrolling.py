@@ -37,7 +37,7 @@ class _Run(NamedTuple):
 
 def split_by_short_axes(nodes: list[Node], family: Family, members: list[TrackedParam]) -> list[Family]:
     """A family for each kind of short axes that is worth it, and one for the other members."""
-    if any(isinstance(node, kinds.Call) or node.is_opaque for node in nodes):
+    if family.has_blocks or any(isinstance(node, kinds.Call) or node.is_opaque for node in nodes):
         return [family]
     spans = {node.axes for node in nodes if node.axes} | {
         node.domain for node in nodes if isinstance(node, kinds.Reduce)
