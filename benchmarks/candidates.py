@@ -17,8 +17,22 @@ ADAFACTORS = "gradtx Adafactor", "transformers Adafactor"
 HOSTS = "gradtx full stack, plain tensors", "gradtx full stack, FSDP2"
 MUONS = "torch Muon", "gradtx Muon", "gradtx Muon, gram=True", "gradtx NorMuon"
 SOAPS = "pytorch-optimizer SOAP", "gradtx SOAP", "HeavyBall SOAP"
+LOW_BITS = (
+    "gradtx clip + 8-bit AdamW, bf16 weights",
+    "gradtx clip + 8-bit AdamW, bf16 weights, stochastic_round",
+    "gradtx clip + 8-bit AdamW, float32 weights",
+    "bitsandbytes AdamW8bit + clip, made for GPUs",
+    "torchao AdamW8bit + clip, made for GPUs",
+)
+SPARSE = "torch SparseAdam", "gradtx mask + AdamW", "gradtx clip + mask + AdamW", "gradtx mask + 8-bit AdamW"
 # Each takes a minute to build.
-SLOW_PEERS = "torch.compile(AdamW.step) + clip", "HeavyBall AdamW + clip", "DeepSpeed CPUAdam, no clip", SOAPS[2]
+SLOW_PEERS = (
+    "torch.compile(AdamW.step) + clip",
+    "HeavyBall AdamW + clip",
+    "DeepSpeed CPUAdam, no clip",
+    SOAPS[2],
+    LOW_BITS[4],
+)
 
 
 class Candidate(NamedTuple):
@@ -122,6 +136,32 @@ def _ten_steps(builder: "Builder") -> "Builder":
     return build
 
 
+def _bitsandbytes(params: list[Tensor]) -> Any:
+    import bitsandbytes
+
+    return bitsandbytes.optim.AdamW8bit(params, LR)
+
+
+def _torchao(params: list[Tensor]) -> Any:
+    import torchao.optim
+
+    return torchao.optim.AdamW8bit(params, LR)
+
+
+def _on_some_rows(builder: "Builder", count: int = 256) -> "Builder":
+    """Other rows on each step, as `Embedding(sparse=True)` gives them."""
+
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        def prepare() -> None:
+            for param, grad in zip(params, grads, strict=True):
+                rows = torch.randint(len(param), (count,), device=param.device)
+                param.grad = torch.sparse_coo_tensor(rows[None], grad[rows], param.shape, check_invariants=False)
+
+        return builder(params, grads)._replace(prepare=prepare)
+
+    return build
+
+
 def _cpu_adam(params: list[Tensor]) -> Any:
     if params[0].is_cuda:
         raise ImportError("it steps only tensors on the CPU")
@@ -171,6 +211,8 @@ def _stream(params: list[Tensor], grads: list[Tensor]) -> Candidate:
 
 Builder = Callable[[list[Tensor], list[Tensor]], Candidate]
 
+_INT8_ADAMW = gx.adamw(LR, state_dtype=torch.int8)
+_MASKED_ADAMW = gx.chain(gx.mask_zero_grads(), gx.adamw(LR))
 CANDIDATES: dict[str, Builder] = {
     BASELINE: _peer(lambda params: torch.optim.AdamW(params, LR, fused=True)),
     FULL_STACK: _ours(full_stack()),
@@ -193,6 +235,15 @@ CANDIDATES: dict[str, Builder] = {
     SLOW_PEERS[0]: _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
     SLOW_PEERS[1]: _peer(_heavyball),
     SLOW_PEERS[2]: _peer(_cpu_adam, clip=False),
+    LOW_BITS[0]: _ours(_clipped(_INT8_ADAMW), torch.bfloat16),
+    LOW_BITS[1]: _ours(gx.chain(_clipped(_INT8_ADAMW), gx.stochastic_round()), torch.bfloat16),
+    LOW_BITS[2]: _ours(_clipped(_INT8_ADAMW)),
+    LOW_BITS[3]: _peer(_bitsandbytes),
+    LOW_BITS[4]: _peer(_torchao),
+    SPARSE[0]: _on_some_rows(_peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
+    SPARSE[1]: _on_some_rows(_ours(_MASKED_ADAMW)),
+    SPARSE[2]: _on_some_rows(_ours(_clipped(_MASKED_ADAMW))),
+    SPARSE[3]: _on_some_rows(_ours(gx.chain(gx.mask_zero_grads(), _INT8_ADAMW))),
     MUONS[0]: _peer(lambda params: torch.optim.Muon(params, LR), clip=False),
     MUONS[1]: _ours(gx.muon(LR)),
     MUONS[2]: _ours(gx.muon(LR, gram=True)),

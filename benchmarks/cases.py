@@ -3,7 +3,18 @@
 import random
 from typing import NamedTuple
 
-from benchmarks.candidates import ADAFACTORS, BASELINE, CANDIDATES, FULL_STACK, HOSTS, MUONS, SOAPS, STREAM
+from benchmarks.candidates import (
+    ADAFACTORS,
+    BASELINE,
+    CANDIDATES,
+    FULL_STACK,
+    HOSTS,
+    LOW_BITS,
+    MUONS,
+    SOAPS,
+    SPARSE,
+    STREAM,
+)
 from benchmarks.shapes import Shapes, gpt2_hidden, gpt2_small, lora, resnet50
 
 
@@ -15,12 +26,13 @@ class Case(NamedTuple):
 
 
 _FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
+_ELSEWHERE = *HOSTS, *MUONS, *SOAPS, *LOW_BITS, *SPARSE
 _RAGGED = random.Random(0)
 
 CASES = {
-    "gpt2": Case(
-        "GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in (*HOSTS, *MUONS, *SOAPS)], 11
-    ),
+    "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in _ELSEWHERE], 11),
+    "int8": Case("GPT-2 small, with 8-bit state", gpt2_small(), [BASELINE, *LOW_BITS], 11),
+    "sparse": Case("256 rows of a table of 1,000,000 x 64", [(1_000_000, 64)], list(SPARSE), 101),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
     "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 41),
     "resnet50": Case("ResNet-50", resnet50(), _FACTORED, 21),

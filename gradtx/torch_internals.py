@@ -115,6 +115,21 @@ def set_unscales(optimizer: torch.optim.Optimizer, unscales: bool) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = unscales
 
 
+def has_scaled(scaler: object) -> bool:
+    """Whether a `GradScaler` has ever scaled a loss."""
+    return vars(scaler).get("_scale") is not None
+
+
+def current_backward() -> int:
+    """The number of the run of autograd's engine that is calling, or -1 if that run is about to end."""
+    number: int = _attribute(torch._C, "_current_graph_task_id")()
+    return number
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    _attribute(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
+
+
 def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second or two that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True

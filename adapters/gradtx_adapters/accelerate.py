@@ -44,6 +44,7 @@ def attach(
     if inner is optimizer:
         raise TypeError("attach takes the optimizer that accelerator.prepare returned, not the one that it was given.")
     glue = Glue(inner, accelerator.unwrap_model(model).named_parameters(), prefix, patience)
+    glue.check_accumulation(accelerator.gradient_accumulation_steps)
     step = _Step(accelerator, glue, optimizer.step, log_every)
 
     def step_with_loss(closure: Any = None) -> None:
@@ -81,6 +82,7 @@ def _watch(accelerator: Accelerator, find_step: Callable[[], _Step | None]) -> N
 
     def keep_loss(loss: Tensor, **kwargs: Any) -> None:
         if step := find_step():
+            step.glue.before_backward(loss)
             step.losses.append(loss.detach())
         backward(loss, **kwargs)
 

@@ -118,7 +118,7 @@ class StableAdamW(Optimizer):
         return_norms: bool = True,
         **options: Any,
     ) -> None:
-        _refuse("gradient_release", gradient_release, "A chain steps all parameters together.")
+        _refuse("gradient_release", gradient_release, "Pass in_backward=True, and call step() after each backward.")
         norms = _when(return_norms, gx.record("grad", ("l1", "norm"), totals_only=True))
         tx = gx.chain(norms, gx.stable_adamw(lr, betas, eps, weight_decay, decouple_lr, max_lr))
         super().__init__(params, tx, **{"kahan": kahan_sum, **options})

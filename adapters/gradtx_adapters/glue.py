@@ -67,12 +67,23 @@ class Glue:
         self.optimizer, self.prefix, self.counter = optimizer, prefix, SkipCounter(patience)
         optimizer.name_parameters(names)
         # Each step's loss replaces the last one's, so the framework's own unscaling and clipping can stay.
-        set_unscales(optimizer, False)
+        set_unscales(optimizer, optimizer._in_backward)
         self._hook = optimizer.register_step_post_hook(self.counter)
+
+    def check_accumulation(self, microbatches: int) -> None:
+        if self.optimizer._in_backward and microbatches > 1:
+            raise ValueError(
+                "in_backward=True steps in every backward, so the framework cannot add up microbatches. Set its "
+                "accumulation to 1, and put gradtx.accumulate(k) first in the chain."
+            )
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self.optimizer._in_backward:
+            self.optimizer._observe_anew("loss", loss)
 
     def give_loss(self, microbatch_losses: list[Tensor], *, are_shares: bool) -> None:
         """Hand over the step's loss, which is the sum of shares or else the mean, and empty the list."""
-        if microbatch_losses and "loss" in self.optimizer.inputs:
+        if microbatch_losses and "loss" in self.optimizer.inputs and not self.optimizer._in_backward:
             losses = torch.stack([widen(loss.detach().reshape(())) for loss in microbatch_losses])
             self.optimizer._observe_anew("loss", losses.sum() if are_shares else losses.mean())
         microbatch_losses.clear()
@@ -82,6 +93,8 @@ class Glue:
         return {self.prefix + name: value for name, value in self.optimizer.metrics.as_floats().items()}
 
     def warn_of_clipping(self, how_to_stop: str) -> None:
+        if self.optimizer._in_backward:
+            raise ValueError(f"in_backward=True leaves the framework no gradients to clip. {how_to_stop}.")
         if "grad_norm" in self.optimizer.inputs:
             warnings.warn(
                 "The framework clips the gradients before the optimizer sees them, which hides gradient spikes from "
@@ -92,4 +105,4 @@ class Glue:
     def close(self) -> None:
         self.counter.check()
         self._hook.remove()
-        set_unscales(self.optimizer, bool(self.optimizer.inputs))
+        set_unscales(self.optimizer, bool(self.optimizer.inputs) or self.optimizer._in_backward)

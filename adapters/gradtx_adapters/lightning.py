@@ -32,6 +32,7 @@ class GradtxCallback(Callback):
         for position, optimizer in enumerate(optimizers):
             prefix = f"{self.prefix}{position}/" if len(optimizers) > 1 else self.prefix
             self._glues.append(Glue(optimizer, pl_module.named_parameters(), prefix, self.patience))
+            self._glues[-1].check_accumulation(trainer.accumulate_grad_batches)
             if trainer.gradient_clip_val:
                 self._glues[-1].warn_of_clipping("Remove gradient_clip_val from the Trainer")
 
@@ -42,6 +43,8 @@ class GradtxCallback(Callback):
             glue.optimizer.train()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        for glue in self._glues:
+            glue.before_backward(loss)
         # Lightning has divided the loss by the number of microbatches, and a scaler has multiplied it.
         loss = loss.detach() * trainer.accumulate_grad_batches
         scaler = getattr(trainer.precision_plugin, "scaler", None)

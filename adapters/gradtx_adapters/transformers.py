@@ -23,7 +23,7 @@ def attach(trainer: Trainer, *, prefix: str = PREFIX, patience: int = PATIENCE) 
 
 
 class _Callback(TrainerCallback):
-    """Callbacks see no loss, and log too late for other callbacks, so three of the trainer's methods are wrapped."""
+    """Callbacks see no loss, and log too late for other callbacks, so some of the trainer's methods are wrapped."""
 
     def __init__(self, trainer: Any, prefix: str, patience: int) -> None:
         self.trainer, self.prefix, self.patience = trainer, prefix, patience
@@ -42,9 +42,15 @@ class _Callback(TrainerCallback):
             self.losses.append(training_step(*args, **kwargs))
             return self.losses[-1]
 
+        def show_loss(loss: Tensor, **kwargs: Any) -> None:
+            if self.glue:
+                self.glue.before_backward(loss)
+            backward(loss, **kwargs)
+
         def log_with_metrics(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
             log(logs | self.glue.metrics() if self.glue and "loss" in logs else logs, *args, **kwargs)
 
+        backward, trainer.accelerator.backward = trainer.accelerator.backward, show_loss
         trainer.create_optimizer, trainer.training_step, trainer.log = (
             create_named_optimizer,
             keep_loss,
@@ -55,6 +61,7 @@ class _Callback(TrainerCallback):
         self.on_train_end()
         optimizer = require(self.trainer.optimizer)
         self.glue = Glue(optimizer, self.trainer.model.named_parameters(), self.prefix, self.patience)
+        self.glue.check_accumulation(args.gradient_accumulation_steps)
         if args.max_grad_norm:
             self.glue.warn_of_clipping("Set max_grad_norm=0 in the TrainingArguments")
 

@@ -106,6 +106,7 @@ class Step:
         self._working: dict[str, Tensor] = {}
         self._period_counts: dict[PlacedStage | None, Tensor] = {}  # As they stood before the step.
         self._is_shut = False
+        self._portion, self._part_names, self._parts = "whole", iter(list[str]()), Entries()
 
     def run(self, resolved: ResolvedChain, params: list[ParamInFlight], inputs: Entries) -> None:
         for own in params:
@@ -113,6 +114,8 @@ class Step:
             own.state = dict(own.state)
             if own.update is not None:
                 own.update = own.update.to(working_dtype(own.param.dtype))
+        self._portion, self._part_names, shared = resolved.portion, iter(resolved.parts), dict(self.shared)
+        self._parts = {name: inputs[name] for name in resolved.parts if self._portion == "last"}
         scope = _Scope(params, dict(inputs), {})
         _offer(scope, {RATE: wide_scalar(1.0, self.device)})
         for position, step in enumerate(resolved.steps):
@@ -125,6 +128,8 @@ class Step:
                 # Adding -0.0 keeps every number's bits. Adding 0.0 would flip a parameter that is -0.0.
                 own.update = _or_else(is_open, own.update, -0.0)
         self.metrics["skipped"] = wide_scalar(self._skipped, self.device)
+        if self._portion == "early":
+            self.shared, self.metrics = shared, self._parts
 
     def named_metrics(self, params: list[ParamInFlight]) -> Entries:
         """All the metrics of the step. One that is missing, for want of a gradient, is 0."""
@@ -191,6 +196,8 @@ class Step:
             self.shared[placed.name] = self._held(state, result.state, scope.open)
         self._report(placed, result.metrics)
         _offer(scope, result.offers)
+        if result.inputs and self._portion == "early" and self._parts and "inputs" not in keywords:
+            raise ValueError(f"To replace an input inside backward, after a total, {placed.name} must take `inputs`.")
         scope.inputs.update(result.inputs)
         if result.open is not None:
             if rule.gate == "skip":
@@ -273,6 +280,10 @@ class Step:
             else wide_scalar(totals.neutral(part), self.device)
             for operation, (name, part) in zip(operations, keys, strict=True)
         ]
+        if self._portion == "early":
+            self._parts |= {next(self._part_names): part for part in local}
+        elif self._portion == "last":
+            local = [self._parts[next(self._part_names)] for _ in local]
         combined = dict(zip(keys, self.hooks.exchange(operations, local), strict=True))
         finished = {
             name: totals.finish(kind, {part: combined[name, part] for part in totals.PARTS[kind]})

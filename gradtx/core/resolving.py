@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class ResolvedChain:
         self.stages: list[PlacedStage] = []
         self.partitions: list[PlacedPartition] = []
         self.inputs: dict[str, str | None] = {}  # Maps a required input to the error for its absence.
+        self.portion: Literal["whole", "early", "last"] = "whole"  # See `portions.py`.
+        self.parts: dict[str, str] = {}  # Of the totals, as portions hand them on, each with "sum" or "max".
         self._size = 0
         self.steps = self._place(items, (), _Names(CHAIN))
         self._name_metrics()

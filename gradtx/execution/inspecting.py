@@ -46,12 +46,15 @@ class Inspector:
             self._check.guard(spans)
             _, odd = self._check.compare(written, grads)
         self._is_guarded = True
-        odd_strides = set()
+        odd_strides, sparse = set(), []
         for position in odd:
             member, given = self.parameters.tracked[position], grads[position]
             grad = grads[position] = self._usable(member, written[position], given)
             if grad.dtype.to_real() != member.grad_dtype:
                 return None
+            if grad.is_sparse:
+                sparse.append(position)
+                continue
             part = memory.plain(grad)
             is_alike = memory.same_order(part.shape, part.stride(), member.param.strides)
             if grad is given:
@@ -61,7 +64,8 @@ class Inspector:
             if memory.is_addressed(part):
                 self._check.addresses[self.parameters.gradient_position(member)] = part.data_ptr()
         bump_versions = partial(self._check.bump_versions, written)
-        return StepTensors(written, grads, self._addresses, frozenset(odd_strides | self._odd_strides), bump_versions)
+        misfits = frozenset(odd_strides | self._odd_strides)
+        return StepTensors(written, grads, self._addresses, misfits, bump_versions, tuple(sparse))
 
     def _remember(self, member: TrackedParam, grad: Tensor, is_alike: bool) -> None:
         # Listing a gradient in vain costs a second look, so that is the side to be on if this is interrupted.
@@ -71,7 +75,7 @@ class Inspector:
             self._odd_strides.remove(member.param.position)
 
     def _usable(self, member: TrackedParam, param: Any, grad: Any) -> Tensor:
-        """`grad` itself if its memory can be read as it is, and otherwise a local copy."""
+        """`grad` itself if its memory can be read as it is, or it is sparse by rows, and otherwise a local copy."""
         check_match(member.name, param, grad, "The gradient")
         if is_dtensor(param) != is_dtensor(grad) or (memory.is_wrapper(grad) and not memory.is_wrapper(param)):
             raise TypeError(f"The gradient of {member.name!r} is a {type(grad).__name__}, unlike its parameter.")
@@ -87,6 +91,8 @@ class Inspector:
                 raise TypeError(f"The shard of the gradient of {member.name!r} is a {type(part).__name__}.")
         if part.layout != torch.strided:
             _require_sparse_memory(part, member.name)
+            if not is_dtensor(grad) and _is_sparse_by_rows(part) and _fits(self.parameters):
+                return part
             part = part.to_dense()
         part = memory.materialized(part)
         if memory.is_addressed(part) and self._check.overlaps(memory.span(part)):
@@ -130,6 +136,10 @@ def _find_sharing(written: Sequence[Tensor]) -> tuple[list[memory.Span], list[in
 def _fits(parameters: ParameterSet) -> bool:
     """Whether kernels may be given these tensors."""
     return parameters.why_eager is None and parameters.device.type in memory.ADDRESSED_DEVICES
+
+
+def _is_sparse_by_rows(grad: Tensor) -> bool:
+    return grad.is_sparse and grad.sparse_dim() == 1 < grad.ndim and not grad.is_complex() and grad.numel() > 0
 
 
 def _require_sparse_memory(grad: Tensor, name: str) -> None:

@@ -34,4 +34,8 @@ class Metrics(Mapping[str, Tensor]):
 
 def metric_names(resolved: ResolvedChain, parameters: Iterable[tuple[str, Route]]) -> list[str]:
     passing = resolved.names_by_stage(parameters)
-    return ["skipped", *(name for placed in resolved.stages for name in placed.initial_metrics(passing[placed.name]))]
+    names = [name for placed in resolved.stages for name in placed.initial_metrics(passing[placed.name])]
+    if resolved.portion != "early":
+        return ["skipped", *names]
+    shared = {name for placed in resolved.stages for name in placed.shared_metrics.values()}
+    return [*resolved.parts, *(name for name in names if name not in shared)]

@@ -1,8 +1,9 @@
 """Chooses between kernels and eager code for a step, keeps the choice while it holds, and takes the step."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,10 +17,12 @@ from gradtx.execution.eager import EagerProgram
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Program
+from gradtx.execution.sparse_rows import Picked, Room, SparseRows
 from gradtx.tensors.collectives import Collectives, Disagreement
 from gradtx.tensors.parameters import ParameterSet, StepTensors
 
 NEEDS_SHARD_GROUP = "so a norm or a total over all parameters would cover this rank's part alone. Pass shard_group="
+_MOST_CHOICES = 16  # Sparse gradients of many sizes each bring a program.
 
 
 class Choice(NamedTuple):
@@ -35,8 +38,10 @@ class Stepper:
         self.collectives = Collectives(replica_group)
         self.metrics: Metrics | None = None
         self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
+        self.last_program: Program | None = None
         self._parameters: ParameterSet | None = None
-        self._choices: dict[tuple[ResolvedChain, tuple[str, ...]], Choice] = {}
+        self._choices: dict[tuple[ResolvedChain, tuple[str, ...], tuple[Room, ...]], Choice] = {}
+        self._rows: SparseRows | None = None
         self._captured: set[Program] = set()
         self._damage: str | None = None
         self._has_warned = False
@@ -52,14 +57,16 @@ class Stepper:
     ) -> None:
         """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
         self.last = resolved, tuple(inputs)
-        program, positions = self.choose(parameters, *self.last)
+        (program, positions), picked = self.choose(parameters, tensors, *self.last)
+        self.last_program = program
         if is_capturing(parameters.device):
             # The graph will read this program's tables at every replay, whatever takes its place here.
             self._captured.add(program)
-        with program.prepare(tensors, [*numbers, *inputs.values()]) as write:
+        with program.prepare(picked.tensors, [*numbers, *inputs.values()]) as write:
             self.collectives.check_before_writing()
             with self.changing("a step"):
                 self.metrics = Metrics(positions, write())
+                picked.put_back()
                 self.collectives.end_step()
                 on_write()
 
@@ -71,45 +78,71 @@ class Stepper:
             yield
             self._damage = None
 
+    @property
+    def is_damaged(self) -> bool:
+        return self._damage is not None
+
+    def damage_error(self) -> RuntimeError:
+        return RuntimeError(
+            f"The parameters and the optimizer's state do not fit together, because {self._damage}. "
+            "Load a checkpoint of both."
+        )
+
+    def mark_damaged(self, reason: str) -> None:
+        self._damage = reason
+
+    def explain_rows(self) -> list[str]:
+        return self._rows.explain() if self._rows else []
+
     def require_whole(self) -> None:
         if self.collectives.last_step_disagreed():
             self._damage = "the ranks disagreed on which gradients were None"
             raise Disagreement("The last step was taken so, and has damaged the run: load a checkpoint.")
         if self._damage:
-            raise RuntimeError(
-                f"The parameters and the optimizer's state do not fit together, because {self._damage}. "
-                "Load a checkpoint of both."
-            )
+            raise self.damage_error()
 
-    def choose(self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...]) -> Choice:
-        if parameters is not self._parameters:
-            if parameters != self._parameters:
-                self._choices.clear()
-            self._parameters = parameters
-        if (resolved, inputs) not in self._choices:
+    def choose(
+        self, parameters: ParameterSet, tensors: StepTensors, resolved: ResolvedChain, inputs: tuple[str, ...]
+    ) -> tuple[Choice, Picked]:
+        """The program, and the tensors as it takes them."""
+        if self._rows is None or (parameters is not self._parameters and parameters != self._parameters):
+            self._choices, self._rows = {}, SparseRows(parameters)
+        self._parameters = parameters
+        picked = self._rows.pick(resolved, inputs, tensors)
+        key = resolved, inputs, self._rows.rooms
+        if key not in self._choices:
             names = metric_names(resolved, ((member.name, member.route) for member in parameters.tracked))
-            program = self._build(parameters, resolved, inputs, names)
+            program = self._build(self._rows.parameters(), resolved, inputs, names)
             found = program.metric_positions()
+            if len(self._choices) == _MOST_CHOICES:
+                del self._choices[next(iter(self._choices))]
             # An empty parameter's metrics read the zero at the end.
-            self._choices[resolved, inputs] = Choice(program, {name: found.get(name, -1) for name in names})
-        return self._choices[resolved, inputs]
+            self._choices[key] = Choice(program, {name: found.get(name, -1) for name in names})
+        return self._choices[key], picked
 
     def _build(
         self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...], metrics: list[str]
     ) -> Program:
         self._check_slices(parameters, resolved, inputs)
-        if parameters.tracked and self.shard_group is None:
-            resolved.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
+        if resolved.portion != "whole":
+            parameters = dataclasses.replace(parameters, has_wide_metrics=True)
+        elif self.shard_group is None:
+            check_watched_entries(resolved, parameters)
+        # Eager code knows only whole tensors, so parts of them take the compiler's plan, in torch operations.
+        has_parts = parameters.is_sharded or any(
+            each.param.local_shape != each.param.shape for each in parameters.members
+        )
         exchange = partial(self.collectives.exchange, self.shard_group) if self.shard_group else None
 
         def eagerly(reason: str) -> Program:
-            if parameters.is_sharded:
-                raise ValueError(f"DTensor parameters cannot be stepped here, because {reason}.")
+            if has_parts:
+                kind = "DTensor parameters" if parameters.is_sharded else "Sparse rows"
+                raise ValueError(f"{kind} cannot be stepped here, because {reason}.")
             return EagerProgram(resolved, parameters, metrics, inputs, exchange, reason)
 
-        if not parameters.members:
+        if not parameters.members and resolved.portion != "last":
             return eagerly("no parameter has anything to train")
-        if self.compile is False and not parameters.is_sharded:
+        if self.compile is False and not has_parts:
             return eagerly("compile is False")
         if parameters.why_eager:
             return eagerly(self._warn(parameters.why_eager))
@@ -121,7 +154,7 @@ class Stepper:
                 if self.compile:
                     raise RuntimeError(f"compile=True, but {error}.") from error
                 reason = self._warn(str(error))
-            return build(native=False) if parameters.is_sharded else eagerly(reason)
+            return build(native=False) if has_parts else eagerly(reason)
         except compiler.Unfusable as error:
             return eagerly(self._warn(f"the model {error}"))
 
@@ -130,6 +163,8 @@ class Stepper:
         slices = [member for member in parameters.tracked if member.is_slice]
         if not slices:
             return
+        if any(spec.in_blocks for member in slices for specs in member.specs.values() for spec in specs.values()):
+            raise ValueError("FSDP1's checkpoints have no place for the scales of int8 state. Use FSDP2 (fully_shard).")
         if stages := compiler.whole_tensor_stages(resolved, parameters, slices, inputs):
             raise ValueError(
                 f"FSDP1 shows the optimizer flat slices of the parameters, but {', '.join(stages)} must see whole "
@@ -143,6 +178,16 @@ class Stepper:
             warnings.warn(f"gradtx runs eagerly, which is slower, because {reason}.", RuntimeWarning, stacklevel=2)
         self._has_warned = True
         return reason
+
+
+def check_watched_entries(resolved: ResolvedChain, parameters: ParameterSet) -> None:
+    if parameters.tracked:
+        resolved.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:

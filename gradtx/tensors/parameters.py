@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.entries import EntrySpec
+from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
 from gradtx.tensors.memory import Strides, plain
 from gradtx.tensors.sharding import Shards
@@ -32,6 +33,8 @@ class TensorSpec(NamedTuple):
 
 
 StateSpec: TypeAlias = dict[str, dict[str, TensorSpec]]  # By stage and entry.
+# In place of a stage, which cannot have this name: where the elements of some rows lie in the whole parameter.
+POSITIONS = ""
 
 
 class TrackedParam(NamedTuple):
@@ -62,6 +65,7 @@ class ParameterSet:
     group_count: int
     device: torch.device  # Of the shared state and the metrics.
     why_eager: str | None  # Why kernels cannot work on these tensors.
+    has_wide_metrics: bool = False  # They are added up further.
 
     @cached_property
     def members(self) -> list[TrackedParam]:
@@ -74,6 +78,8 @@ class ParameterSet:
 
     @cached_property
     def metric_dtype(self) -> torch.dtype:
+        if self.has_wide_metrics:
+            return wide_dtype(self.device)
         return torch.float64 if any(each.param.dtype == torch.float64 for each in self.members) else torch.float32
 
     @cached_property
@@ -113,3 +119,4 @@ class StepTensors(NamedTuple):
     odd_strides: frozenset[int]  # The positions of gradients that lie in memory unlike their parameters.
     # Takes pairs of positions, of a tensor and of a flag, and tells autograd that those with a set flag change.
     bump_versions: Callable[[Tensor], None]
+    sparse: tuple[int, ...] = ()  # The positions of gradients that are still sparse, by rows, and so have no address.

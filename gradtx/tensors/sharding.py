@@ -108,6 +108,16 @@ class Shards:
             return tensor  # type: ignore[no-any-return]
         return distribute_tensor(whole(tensor).detach(), self.mesh, self.placements, src_data_rank=None)
 
+    def join(self, part: Tensor) -> Tensor:
+        """A DTensor that is laid out so, from this rank's part."""
+        from torch.distributed.tensor import DTensor
+
+        whole = torch.empty(self.shape, device="meta")
+        joined = DTensor.from_local(
+            part.contiguous(), self.mesh, self.placements, shape=whole.shape, stride=whole.stride()
+        )
+        return joined.to(part.device)
+
 
 def take(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     """`index_select` by indices on the host, without waiting for the device."""

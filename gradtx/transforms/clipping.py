@@ -49,10 +49,11 @@ def clip_by_global_norm(max_norm: Hyperparameter) -> Transform:
 
 
 @factory
-def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95) -> Transform:
+def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95, *, guard: bool = True) -> Transform:
     """Scale each tensor by `min(1, ratio * avg / norm)`, where `avg` follows its clipped norm (OLMo).
 
     The first non-zero norm seeds `avg`, a zero norm leaves it alone, and a non-finite one skips the step.
+    `guard=False` leaves that skip out, and with it all that one tensor needs of the others.
     Reports `grad_norm_exp_avg/<parameter>` and `clipping_rate`.
     """
 
@@ -75,7 +76,8 @@ def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95) -> 
 
     return stage(
         "clip_by_norm_history",
-        *(measure_grad_norm, guard_finite_norm, clip, report),
+        *(measure_grad_norm, guard_finite_norm) * guard,
+        *(clip, report),
         init=init,
         ratio=within(ratio, "(0, inf)"),
         beta=within(beta, "[0, 1)"),

@@ -13,7 +13,7 @@ _LEVELS = 127
 _LEAST_ELEMENTS = 4096
 _SHORTEST_ROW = 8  # Each row takes a scale of 4 bytes.
 _SHORTEST_VECTOR = 65536  # So that the biases and norms of any model keep float32.
-_LARGEST_SCALE = 2.0**31.9  # Its fourth power is finite.
+_ROOT_OFFSET = 0x3F800000 // 4 * 3  # So that the root of 1 is 1.
 # Noise keeps this far from 0 and 1, so that a number that was decoded, and is off by an ulp, gets its code back.
 _MARGIN = 2.0**-15
 
@@ -29,8 +29,10 @@ def to_bfloat16(value: Tensor, *, noise: Tensor | None) -> Tensor:
 
 
 class _FourthRoots(Codec):
-    """For each block a scale `s = max |x|^(1/4)`, and for each element `sign(x) * round(127 * |x|^(1/4) / s)`.
+    """For each block a scale `s = root(max |x|)`, and for each element `sign(x) * round(127 * root(|x|) / s)`.
 
+    `root` divides a float's bits by four, which is within 6% of the fourth root. It costs a shift in place of two
+    square roots, gives the same bits on any device, and has an exact inverse, for infinity and NaN too.
     Nothing but zero becomes zero: a second moment that did, beside a first that did not, would blow the update up.
     """
 
@@ -42,19 +44,23 @@ class _FourthRoots(Codec):
 
 
 def _to_roots(value: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
-    value = value.float()
-    size = value.abs()
-    # Their bits order sizes as their values do, and put a NaN last.
-    scale = block_max(size.view(torch.int32)).view(torch.float32).sqrt().sqrt().clamp(max=_LARGEST_SCALE)
-    level = size.sqrt().sqrt() * per_element(_LEVELS / scale, value) + _fraction(noise)
-    level = _within(level, 1, _LEVELS)
-    return torch.where(value < 0, -level, torch.where(value > 0, level, 0.0)).to(torch.int8), {"scale": scale}
+    bits = value.float().view(torch.int32)
+    size = bits & 0x7FFFFFFF  # These bits order sizes as their values do, and put a NaN last.
+    scale = _root(block_max(size))
+    # The margin of the noise keeps the largest at 127.
+    level = (_root(size) * per_element(_LEVELS / scale, value) + _fraction(noise)).int().clamp(min=1)
+    return torch.where(size == 0, 0, torch.where(bits < 0, -level, level)).to(torch.int8), {"scale": scale}
 
 
 def _from_roots(codes: Tensor, *, scale: Tensor) -> Tensor:
     # In this order a block's largest element gives its scale back exactly.
-    root = codes.float() * (1 / _LEVELS) * per_element(scale, codes)
-    return (root * root.abs()) * (root * root)
+    bits = (codes.float() * (1 / _LEVELS) * per_element(scale, codes)).view(torch.int32)
+    size = ((bits & 0x7FFFFFFF) - _ROOT_OFFSET).clamp(min=0) << 2
+    return (size | (bits & -0x80000000)).view(torch.float32)
+
+
+def _root(size: Tensor) -> Tensor:
+    return ((size >> 2) + _ROOT_OFFSET).view(torch.float32)
 
 
 class _FixedPoint(Codec):
@@ -65,7 +71,9 @@ class _FixedPoint(Codec):
 
 
 def _to_fixed_point(value: Tensor, *, noise: Tensor | None) -> Tensor:
-    return _within((value.float() * (2 * _LEVELS) + _fraction(noise)).floor(), -_LEVELS, _LEVELS).to(torch.int8)
+    level = (value.float() * (2 * _LEVELS) + _fraction(noise)).floor()
+    level = torch.where(level < _LEVELS, level, _LEVELS)  # Unlike `clamp` it leaves no NaN, which no integer holds.
+    return level.clamp(min=-_LEVELS).to(torch.int8)
 
 
 def _from_fixed_point(codes: Tensor) -> Tensor:
@@ -75,12 +83,6 @@ def _from_fixed_point(codes: Tensor) -> Tensor:
 def _fraction(noise: Tensor | None) -> Tensor | float:
     """What to add before rounding down."""
     return 0.5 if noise is None else noise.float() * ((1 - 2 * _MARGIN) / 65535) + _MARGIN
-
-
-def _within(level: Tensor, lowest: float, highest: float) -> Tensor:
-    """Unlike `clamp` it leaves no NaN, which no integer could hold."""
-    level = torch.where(level < highest, level, highest)
-    return torch.where(level > lowest, level, lowest)
 
 
 BFLOAT16 = Codec(to_bfloat16, Tensor.float)

@@ -12,6 +12,7 @@ from gradtx.core.stages import Remainder
 from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, to_bfloat16
 
 CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8}
+TIMES_ROUNDED = "times_rounded"
 _EXPONENT = 0x7F800000  # Of a float32.
 
 
@@ -39,16 +40,16 @@ def stochastic_round() -> Transform:
     """
 
     def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
-        return {"times_rounded": param.new_zeros((), dtype=torch.int64)} if stored_dtype.itemsize == 2 else {}
+        return {TIMES_ROUNDED: param.new_zeros((), dtype=torch.int64)} if stored_dtype.itemsize == 2 else {}
 
     @each_tensor(final=True)
     def update(state: Entries, grad: Tensor, param: Tensor, *, stored_dtype: torch.dtype) -> Output:
         if not state:
             return Output()
         # The salt keeps this noise apart from that of the state.
-        wanted, noise = param + grad, rounding_noise(param, state["times_rounded"], salt=-1)
+        wanted, noise = param + grad, rounding_noise(param, state[TIMES_ROUNDED], salt=-1)
         rounded = to_bfloat16(wanted, noise=noise) if stored_dtype == torch.bfloat16 else _to_float16(wanted, noise)
-        return Output(rounded.to(param.dtype) - param, {"times_rounded": state["times_rounded"] + 1})
+        return Output(rounded.to(param.dtype) - param, {TIMES_ROUNDED: state[TIMES_ROUNDED] + 1})
 
     return _rounding(per_tensor("stochastic_round", update, init), ())
 

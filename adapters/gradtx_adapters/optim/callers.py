@@ -1,14 +1,19 @@
-"""Recognizes, among the callers, two frameworks that leave no other mark on an optimizer."""
+"""Recognizes, among the callers and the live objects, what leaves no other mark on an optimizer."""
 
+import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.stepper import NEEDS_SHARD_GROUP
+from gradtx.torch_internals import has_scaled
 
 
 def check_zero_redundancy(resolved: ResolvedChain, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
@@ -31,6 +36,32 @@ def is_being_prepared() -> bool:
     return any(
         frame.f_code.co_qualname == "AcceleratedOptimizer.__init__" for frame in _frames_of("accelerate.optimizer")
     )
+
+
+def is_under_ddp(params: list[Tensor]) -> bool:
+    ids = set(map(id, params))
+    kind = torch.nn.parallel.DistributedDataParallel
+    return _any_instance(kind, lambda ddp: "_modules" in vars(ddp) and not ids.isdisjoint(map(id, ddp.parameters())))
+
+
+def is_scaler_in_use() -> bool:
+    """Nothing tells whose loss it scales."""
+    return _any_instance(torch.amp.GradScaler, lambda scaler: has_scaled(scaler) and scaler.is_enabled())
+
+
+def _any_instance(kind: type, test: Callable[[Any], bool]) -> bool:
+    """It looks through all objects, which takes a tenth of a second. Garbage does not count."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+
+    def is_found() -> bool:
+        return any(type(each) in kinds and test(each) for each in gc.get_referrers(*kinds))
+
+    if not is_found():
+        return False
+    gc.collect()
+    return is_found()
 
 
 def _frames_of(module_name: str) -> Iterator[FrameType]:

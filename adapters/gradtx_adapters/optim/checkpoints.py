@@ -16,10 +16,14 @@ from gradtx.core.engine import State
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import home_device
+from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim import groups as param_groups
+from gradtx_adapters.optim.converting import Converter
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import OWN_KEY, Group
-from gradtx_adapters.optim.saved_state import SavedEntry, StateReader, check_values, refusal
+from gradtx_adapters.optim.refusing import check_values, refusal
+from gradtx_adapters.optim.saved_state import SavedEntry, StateReader
+from gradtx_adapters.optim.tracking import Trained
 
 FORMAT = 1
 
@@ -43,6 +47,21 @@ def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
     """The same tensors, as torch gives them, in containers that the optimizer does not use."""
     groups = [{key: _containers(value) for key, value in group.items()} for group in state_dict["param_groups"]]
     return {**state_dict, "state": _containers(state_dict["state"]), "param_groups": groups}
+
+
+def portable(
+    state_dict: dict[str, Any], maker: EntryMaker, trained: list[Trained], groups: list[Group]
+) -> dict[str, Any]:
+    """A detached `state_dict()` that any number of ranks can load."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    key_of, state = dict(zip(param_groups.parameters(groups), keys, strict=False)), state_dict["state"]
+    for name, route, _, param in trained:
+        if is_dtensor(param) and (key := key_of.get(param)) in state:
+            state[key] = Converter(maker.kept(name, route, param), name, param).for_any_shards(state[key])
+    for header in (group[OWN_KEY] for group in state_dict["param_groups"] if OWN_KEY in group):
+        if count := _count_int8(state):
+            header["chain"] = json.dumps(json.loads(header["chain"]) | {"int8": count})
+    return state_dict
 
 
 def stateless(groups: list[Group]) -> dict[str, Any]:
@@ -92,7 +111,9 @@ def _is_held(current: object, saved: SavedEntry) -> bool:
     return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.param.device)
 
 
-def read(state_dict: Any, resolved: ResolvedChain, maker: EntryMaker, groups: list[Group], current_mode: str) -> Loaded:
+def read(
+    state_dict: Any, resolved: ResolvedChain, maker: EntryMaker, groups: list[Group], current_mode: str, converts: bool
+) -> Loaded:
     saved_groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
     header = next((group[OWN_KEY] for group in saved_groups or () if OWN_KEY in group), None)
     # Distributed checkpoints drop an empty dict.
@@ -107,6 +128,8 @@ def read(state_dict: Any, resolved: ResolvedChain, maker: EntryMaker, groups: li
     mode = header["mode"] if header else "train"
     if mode == "train" and current_mode == "eval":
         raise refusal("the evaluation weights are swapped in, and it was saved in training. Call train() first")
+    if header:
+        _check_nothing_cast(header, state_dict.get("state", {}))
     names = iter(param_groups.names(groups))
     loaded = Loaded([], {}, _read_shared(header, resolved, home_device(param_groups.parameters(groups))), mode)
     for group, (saved, keys) in zip(groups, _match_groups(groups, saved_groups), strict=True):
@@ -115,10 +138,27 @@ def read(state_dict: Any, resolved: ResolvedChain, maker: EntryMaker, groups: li
         for param, key, name in zip(group["params"], keys, names, strict=False):
             if entries := state_dict.get("state", {}).get(key):
                 reader = StateReader(resolved, maker, name, route, param)
-                loaded.state[param] = reader.own(entries, mode) if header else reader.adamw(entries)
+                loaded.state[param] = reader.own(entries, mode, converts) if header else reader.adamw(entries, converts)
     if header:
         _check_nothing_dropped(header, loaded, groups)
     return loaded
+
+
+def _count_int8(state: dict[Any, Any]) -> int:
+    entries = (entry for entries in state.values() if isinstance(entries, dict) for entry in entries.values())
+    return sum(isinstance(entry, Tensor) and entry.dtype == torch.int8 for entry in entries)
+
+
+def _check_nothing_cast(header: dict[str, Any], state: dict[Any, Any]) -> None:
+    """A distributed checkpoint copies into the tensors that it is given, in any dtype, and leaves scales out."""
+    saved, found = json.loads(header["chain"]).get("int8", 0), _count_int8(state)
+    # Frozen parameters may have lost their state, which is reported later.
+    if found < saved and (not found or header["with_state"] <= sum(map(bool, state.values()))):
+        raise ValueError(
+            f"The checkpoint cannot be loaded: it was saved with {saved} entries in int8, but now has {found}. If it "
+            "is a distributed one, it has copied their codes into this optimizer's wider state, which is of no use "
+            "now. Load it with the state_dtype and the sharded axes that it was saved with, and convert afterwards."
+        )
 
 
 def _check_nothing_dropped(header: dict[str, Any], loaded: Loaded, groups: list[Group]) -> None:

@@ -1,19 +1,22 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradtx.core.blocks import shape_of_blocks
+from gradtx.core.codecs import extra_name
 from gradtx.core.engine import State
-from gradtx.core.entries import EntrySpec
+from gradtx.core.entries import Coding, EntrySpec
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.tensors.memory import is_lazy, require_memory
-from gradtx.tensors.sharding import Shards, is_dtensor, whole
+from gradtx.tensors.sharding import Shards, is_dtensor, local, whole
 
 
 class KeptEntry(NamedTuple):
@@ -38,9 +41,9 @@ class EntryMaker:
         self._keys: set[str] = set()  # All that it has made. Wrappers keep entries of their own beside them.
 
     def kept(self, name: str, route: Route, param: Tensor) -> dict[str, KeptEntry]:
-        if _kind(route, param) not in self._kept:
+        if _kind(name, route, param) not in self._kept:
             self.fresh(name, route, param)
-        return self._kept[_kind(route, param)]
+        return self._kept[_kind(name, route, param)]
 
     def fresh(self, name: str, route: Route, param: Tensor) -> Entries:
         """The initial state."""
@@ -48,13 +51,13 @@ class EntryMaker:
         real = as_real(param.detach())
         made = []
         for placed in self._resolved.stages_on(route):
-            initial = placed.stage.initial_entries(name, real)
+            initial = placed.stage.initial_entries(name, real, partial(encode_like, name=name))
             specs = placed.stage.describe(real, initial)
             made += [(KeptEntry(placed, entry, each.shape, specs[entry]), each) for entry, each in initial.items()]
         kept, entries = {}, {}
         for key, (own, tensor) in zip(keys_of([own[:2] for own, _ in made]), made, strict=True):
             kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, param.device)
-        self._kept[_kind(route, param)] = kept
+        self._kept[_kind(name, route, param)] = kept
         self._keys.update(kept)
         return entries
 
@@ -96,9 +99,32 @@ class EntryMaker:
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:
     """`entry` in its spec's dtype, and sharded like the parameter. It is copied only if something differs."""
     shards = Shards.of(name, param)
+    if spec.in_blocks and shards and shards.cuts_rows:  # Each rank has blocks of its own.
+        return _writable(entry.to(device, spec.dtype))
     if own := shards and shards.of_entry(spec.dims, entry.shape):
         return _writable(own.distribute(entry.to(spec.dtype)).to(device))
     return _writable(whole(entry).to(device, spec.dtype))
+
+
+def encode_like(coding: Coding, entries: Entries, param: Tensor, name: str) -> Entries:
+    """The stored form of a stage's entries. Blocks are those of this rank's shard of `param`."""
+    shards = Shards.of(name, param)
+    if not shards or not coding.in_blocks:
+        return coding.encode_initial(entries, param)
+    parts = {key: local(shards.distribute(entry)) for key, entry in entries.items() if coding.specs[key].is_encoded}
+    stored = coding.encode_initial(entries | parts, local(param))
+    by_row = None if shards.cuts_rows or param.ndim < 2 else shards.of_entry(((0,), ()), shape_of_blocks(param.shape))
+    for key in parts:
+        stored[key] = shards.join(stored[key])
+        for extra in (extra_name(key, each) for each in coding.specs[key].extras):
+            stored[extra] = by_row.join(stored[extra]) if by_row else stored[extra]
+    return stored
+
+
+def kept_by(placed: PlacedStage, kept: dict[str, KeptEntry]) -> tuple[dict[str, str], Coding]:
+    """The key of each of one stage's entries, and how they are stored."""
+    keys = {own.name: key for key, own in kept.items() if own.placed is placed}
+    return keys, Coding(placed.stage.codec, {name: kept[key].spec for name, key in keys.items()})
 
 
 def _writable(entry: Tensor) -> Tensor:
@@ -121,5 +147,6 @@ def _check(entry: Any, shape: torch.Size, description: str, advice: str) -> None
     require_memory(entry, description)
 
 
-def _kind(route: Route, param: Tensor) -> object:
-    return route, param.shape, param.dtype, param.device.type, is_dtensor(param)
+def _kind(name: str, route: Route, param: Tensor) -> object:
+    shard = (Shards.of(name, param), local(param).shape) if is_dtensor(param) else None
+    return route, param.shape, param.dtype, param.device.type, shard

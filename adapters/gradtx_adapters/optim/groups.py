@@ -61,6 +61,13 @@ def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str
     return numbers + row
 
 
+def numbers_differ(
+    resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any], earlier: list[Scalar]
+) -> bool:
+    """As far as the host can tell."""
+    return _differ(read_numbers(resolved, groups, call), earlier)
+
+
 def _warn_of_idle_scheduler(resolved: ResolvedChain, route: Route, index: int) -> None:
     """torch gives every group an `lr` once one branch has it, so a scheduler cannot notice a branch that has none."""
     stages = resolved.stages_on(route)

@@ -1,7 +1,7 @@
 """The adapter: a chain as a `torch.optim.Optimizer`."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, get_args
 
 import torch
@@ -14,23 +14,29 @@ from gradtx import torch_internals
 from gradtx.core import Transform, chain
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
+from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import home_device
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
-from gradtx.execution.stepper import Stepper
+from gradtx.execution.stepper import Stepper, without_autocast
+from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import whole
 from gradtx.transforms import precision
-from gradtx_adapters.optim import checkpoints, groups, swapping
-from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared
+from gradtx_adapters.optim import checkpoints, groups, swapping, true_weights
+from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared, is_scaler_in_use
 from gradtx_adapters.optim.groups import OWN_KEY, Group
+from gradtx_adapters.optim.in_backward import InBackward
 from gradtx_adapters.optim.loss_scaling import unscale
+from gradtx_adapters.optim.portions import Start
 from gradtx_adapters.optim.ranks import Ranks
 from gradtx_adapters.optim.splitting import split
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker
 
+_NO_SCALER = "in_backward=True does not work with a GradScaler, which must see all gradients before any is used"
+
 
 class Optimizer(torch.optim.Optimizer):
-    """Runs a chain once over all param groups, whose keys are its hyperparameters. It never writes `p.grad`.
+    """Runs a chain once over all param groups, whose keys are its hyperparameters. It never writes into `p.grad`.
 
     Args:
         params: Tensors, named tensors or param groups.
@@ -42,6 +48,8 @@ class Optimizer(torch.optim.Optimizer):
             `None` is all ranks, or the mesh of DTensors. `False` is this rank alone. A group that is given here also
             shares the work of matrix rules on plain tensors, so its ranks must have equal gradients.
         shard_group: The ranks that hold different parameters in plain tensors, over which norms are summed.
+        in_backward: Step each parameter as its gradient arrives, and free the gradient. The loop is then
+            `observe(loss=loss)`, `loss.backward()` and `step()`, which ends the step and gives the metrics.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> opt = gx.Optimizer(model.named_parameters(), gx.chain(gx.record("grad"), gx.skip_on_spike(), gx.adamw()))
@@ -53,7 +61,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
-    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_header")
+    _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_header", "_in_backward")
+    _in_backward = False
 
     def __init__(
         self,
@@ -64,13 +73,20 @@ class Optimizer(torch.optim.Optimizer):
         kahan: bool | None = None,
         replica_group: dist.ProcessGroup | Literal[False] | None = None,
         shard_group: dist.ProcessGroup | None = None,
+        in_backward: bool = False,
     ) -> None:
         if not isinstance(tx, Transform):
             raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), but is {tx!r}.")
         for name, flag in (("compile", compile), ("kahan", kahan)):
             if flag not in (None, True, False):
                 raise ValueError(f"{name} must be None, True or False, but is {flag!r}.")
-        self.tx, self._compile, self._kahan = tx, compile, kahan
+        if in_backward not in (True, False):
+            raise ValueError(f"in_backward must be True or False, but is {in_backward!r}.")
+        if in_backward and shard_group is not None:
+            raise ValueError(
+                "in_backward=True takes no shard_group: pipelines and ZeRO step after all backward passes."
+            )
+        self.tx, self._compile, self._kahan, self._in_backward = tx, compile, kahan, in_backward
         self._ranks = Ranks(replica_group, shard_group)
         self._observed: dict[str, tuple[Scalar, int]] = {}
         self._assemble()
@@ -85,6 +101,7 @@ class Optimizer(torch.optim.Optimizer):
         if shard_group is None:
             routes = [groups.route_of(self._resolved, group) for group in self.param_groups for _ in group["params"]]
             self._resolved.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
+        self._attach_hooks()
 
     def _assemble(self) -> None:
         stages, tx = self.tx._resolved.stages, self.tx
@@ -96,7 +113,15 @@ class Optimizer(torch.optim.Optimizer):
         self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
         self._stepper = Stepper(self._compile, self._ranks.shard_group, self._ranks.replica_group or None)
-        torch_internals.set_unscales(self, bool(self._resolved.inputs))
+        self._backward = None
+        if self._in_backward:
+            self._backward = InBackward(self._resolved, self._stepper, self._tracker.maker, self._start_in_backward)
+        self._call: dict[str, Any] = {}  # The keywords of a step inside backward, while its closure runs.
+        torch_internals.set_unscales(self, bool(self._resolved.inputs) or self._in_backward)
+
+    def _attach_hooks(self) -> None:
+        if self._backward:
+            self._backward.hooks.attach(groups.parameters(self.param_groups))
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
@@ -131,6 +156,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
+        self._require_no_open_step("add_param_group")
         parts = split(self._resolved, param_group, self.param_groups, self._known_names)
         check_zero_redundancy(self._resolved, self._ranks.shard_group, len(parts))
         if len(parts) == 1:
@@ -146,6 +172,8 @@ class Optimizer(torch.optim.Optimizer):
             del self.param_groups[count:]
             raise
         self._tracker.may_lack_state = True
+        if OWN_KEY in self.param_groups[0]:  # Not while the constructor may still refuse.
+            self._attach_hooks()
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
@@ -162,6 +190,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, **inputs: Scalar) -> None:
         """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
+        if self._backward:
+            self._backward.require_closed("observe")
+            self._backward.look_at(inputs.get("loss"))
+            # The loop is the same whether or not the chain watches the loss.
+            inputs = {name: value for name, value in inputs.items() if name != "loss" or name in self.inputs}
         for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
         for name, value in self._resolved.split_keywords(inputs).items():
@@ -182,14 +215,12 @@ class Optimizer(torch.optim.Optimizer):
             **inputs: Inputs such as `loss`, which beat observed ones, and hyperparameters for this step alone.
         """
         given = self._resolved.split_keywords(inputs)
-        if self._header["mode"] != "train":
-            raise RuntimeError("The evaluation weights are swapped in. Call train() before the next step.")
-        loss = None
-        if closure is not None:
-            if not callable(closure):
-                raise TypeError("The first argument of step is a closure. Pass a loss as step(loss=loss).")
-            with torch.enable_grad():
-                loss = closure()
+        self._require_training()
+        if closure is not None and not callable(closure):
+            raise TypeError("The first argument of step is a closure. Pass a loss as step(loss=loss).")
+        if self._backward:
+            return self._end_in_backward(self._backward, closure, inputs)
+        loss = None if closure is None else torch.enable_grad()(closure)()
         given = self._observed_means() | given
         if loss is not None and "loss" in self._resolved.inputs and "loss" not in given:
             given |= self._resolved.split_keywords({"loss": loss})
@@ -198,6 +229,68 @@ class Optimizer(torch.optim.Optimizer):
         if not is_left_out:
             self._step(given, inputs)
         return loss
+
+    def _require_training(self) -> None:
+        if self._header["mode"] != "train":
+            raise RuntimeError("The evaluation weights are swapped in. Call train() before the next step.")
+
+    def _require_no_open_step(self, what: str) -> None:
+        if self._backward:
+            self._backward.require_closed(what)
+
+    def _require_whole(self, what: str) -> None:
+        self._stepper.require_whole()
+        self._require_no_open_step(what)
+
+    def _start_in_backward(self) -> Start:
+        """All that can refuse a step, before its first portion."""
+        self._require_training()
+        self._stepper.require_whole()
+        if self._stepper.metrics is None:
+            self._ranks.check_in_backward(groups.parameters(self.param_groups))
+            if is_scaler_in_use():
+                raise ValueError(
+                    f"{_NO_SCALER}, and one is in use. Train in bfloat16, or delete a scaler that is left over."
+                )
+        given = self._observed_means() | self._resolved.split_keywords(self._call)
+        if missing := [
+            name for name, is_required in self._resolved.inputs.items() if is_required and name not in given
+        ]:
+            raise TypeError(
+                f"The chain needs {missing[0]!r} while backward runs. Call observe({missing[0]}=...) before it."
+            )
+        numbers = groups.read_numbers(self._resolved, self.param_groups, self._call)
+        parameters, tensors = self._tracker.read(self._holdings)
+        self._stepper.collectives.start_step(parameters, None)
+        inputs = self._averaged(self._resolved, parameters, given)
+        return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), numbers, inputs)
+
+    def _end_in_backward(self, backward: InBackward, closure: Callable[[], Any] | None, call: dict[str, Any]) -> Any:
+        if backward.open and getattr(self, "found_inf", None) is not None:
+            backward.give_up("scaled gradients were applied")
+            raise RuntimeError(f"{_NO_SCALER}. Scaled gradients were applied, so load a checkpoint.")
+        if backward.open and call:
+            raise TypeError(
+                f"step got {list(call)}, but backward has already stepped the parameters. Before backward, give inputs "
+                "to observe, and set hyperparameters in the param groups."
+            )
+        self._call.update(call)
+        try:
+            loss = None if closure is None else torch.enable_grad()(closure)()
+            if backward.open and groups.numbers_differ(
+                self._resolved, self.param_groups, call, backward.open.start.numbers
+            ):
+                warnings.warn("A hyperparameter changed after backward, too late for this step.", stacklevel=2)
+            if backward.open or closure is None or loss is not None or call or self._observed or not self._is_idle():
+                backward.finish()
+                self._observed.clear()
+        finally:
+            self._call.clear()
+        return loss
+
+    def _averaged(self, resolved: ResolvedChain, parameters: ParameterSet, given: dict[str, Any]) -> dict[str, Scalar]:
+        scalars = {name: _scalar(given[name]) for name in resolved.inputs if name in given}
+        return self._ranks.average(resolved, parameters, self._stepper.collectives, scalars)
 
     def _is_idle(self) -> bool:
         """Whether a step with no inputs has nothing to work on. A pipeline stage gets its loss from other ranks."""
@@ -217,9 +310,8 @@ class Optimizer(torch.optim.Optimizer):
         stepper.require_whole()
         parameters, tensors = self._tracker.read(self._holdings)
         stepper.collectives.start_step(parameters, tensors.grads)
-        scalars = {name: _scalar(given[name]) for name in resolved.inputs if name in given}
-        inputs = self._ranks.average(resolved, parameters, stepper.collectives, scalars)
-        with _without_autocast(parameters.device):
+        inputs = self._averaged(resolved, parameters, given)
+        with without_autocast(parameters.device):
             stepper.step(resolved, parameters, tensors, numbers, inputs, on_write=self._observed.clear)
 
     @torch.no_grad()
@@ -231,13 +323,16 @@ class Optimizer(torch.optim.Optimizer):
         """
         if level is not None and level not in get_args(Level):
             raise ValueError(f"level must be None or one of {list(get_args(Level))}, but is {level!r}.")
-        parameters, _ = self._tracker.read(self._holdings)
+        if self._backward and self._backward.portions and self._backward.portions[0].stepper.last_program:
+            return self._backward.explain(level)
+        parameters, tensors = self._tracker.read(self._holdings)
         required = tuple(name for name, is_required in self._resolved.inputs.items() if is_required)
         resolved, inputs = self._stepper.last or (self._resolved, required)
-        program = self._stepper.choose(parameters, resolved, inputs).program
+        program = self._stepper.choose(parameters, tensors, resolved, inputs)[0].program
         if level is not None:
             return program.show(level)
         text = program.explain(len(self._ranks.groups_for(resolved, parameters, inputs)))
+        text = "\n".join([text, *self._stepper.explain_rows()])
         why_slow = self._tracker.inspector.why_slow
         return f"{text}\nThe tensors are checked in Python, because {why_slow}" if why_slow else text
 
@@ -254,25 +349,49 @@ class Optimizer(torch.optim.Optimizer):
             self._swap(swapping.prepare_swap_out, "train")
 
     def _swap(self, prepare: Callable[[ParamTracker, Holdings], Callable[[], None]], mode: str) -> None:
-        self._stepper.require_whole()
+        self._require_whole(f"{mode}()")
         swap = prepare(self._tracker, self._holdings)
         with self._stepper.changing(f"{mode}()"):
             swap()
             self._header["mode"] = mode
 
+    @torch.no_grad()
+    def float32_weights(self) -> dict[str, Tensor]:
+        """A copy of each parameter, by name, with the bits that `kahan` keeps beside it. Shards stay shards."""
+        self._require_training()
+        self._require_whole("float32_weights()")
+        return true_weights.exported(self._tracker, self._holdings)
+
+    @torch.no_grad()
+    def load_float32_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Set each parameter to its weight, and let `kahan` keep what a 16-bit one cannot hold.
+
+        Other names than the parameters' are passed over, so `weights` may be the `state_dict()` of a float32 model.
+        """
+        self._require_training()
+        self._require_whole("load_float32_weights()")
+        write = true_weights.prepare_import(self._tracker, self._holdings, weights)
+        with self._stepper.changing("loading weights"):
+            write()
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
         if is_being_prepared():
             return checkpoints.stateless(self.param_groups)
-        self._stepper.require_whole()
-        self._tracker.make_state_fit(self._holdings, to_device=False)
+        self._require_whole("state_dict()")
+        trained = self._tracker.make_state_fit(self._holdings, to_device=False)
         self._header["with_state"] = sum(map(bool, self._stored_state.values()))
-        return checkpoints.detached(super().state_dict())
+        state_dict = checkpoints.detached(super().state_dict())
+        return checkpoints.portable(state_dict, self._tracker.maker, trained, self.param_groups)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *, convert_dtypes: bool = False) -> None:
         """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed.
 
         Tensors that are this optimizer's own, as after loading a distributed checkpoint, stay in use.
+
+        Args:
+            state_dict: The checkpoint.
+            convert_dtypes: Take state that was saved with another `state_dtype`. Load the model's weights first.
         """
         if is_being_prepared():
             return
@@ -280,13 +399,13 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
         with torch.inference_mode(False), torch.no_grad():
-            self._load(state_dict)
+            self._load(state_dict, convert_dtypes)
             for post_hook in torch_internals.load_hooks(self, "post"):
                 post_hook(self)
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
+    def _load(self, state_dict: dict[str, Any], converts: bool) -> None:
         loaded = checkpoints.read(
-            state_dict, self._resolved, self._tracker.maker, self.param_groups, self._header["mode"]
+            state_dict, self._resolved, self._tracker.maker, self.param_groups, self._header["mode"], converts
         )
         copies = loaded.copy_new_state(self._stored_state)
         with self._stepper.changing("loading a checkpoint"):
@@ -296,10 +415,12 @@ class Optimizer(torch.optim.Optimizer):
             self._header.update(shared=loaded.shared, mode=loaded.mode)
             self._observed.clear()
             self._stepper.collectives.last_step_disagreed()  # That step no longer counts.
+            if self._backward:
+                self._backward.reset()
             self._tracker.note_parameters(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._stepper.require_whole()
+        self._require_whole("A copy")
         return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -308,6 +429,7 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults = defaults  # torch adds a key that no stage reads.
         self._assemble()
         self._tracker.note_parameters(self.param_groups)
+        self._attach_hooks()
 
     @property
     def _header(self) -> dict[str, Any]:
@@ -323,7 +445,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _observe_anew(self, name: str, value: Scalar) -> None:
         """Observe an input in place of its earlier values, which a refused one leaves as they are."""
-        self._resolved.split_keywords({name: value})
+        self._require_no_open_step("A new loss")
+        if not (self._backward and name == "loss" and name not in self.inputs):
+            self._resolved.split_keywords({name: value})
         self._observed.pop(name, None)
         self.observe(**{name: value})
 
@@ -333,11 +457,6 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _holdings(self) -> Holdings:
         return Holdings(self.param_groups, self._stored_state, self._header["shared"])
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _scalar(value: Any) -> Scalar:

@@ -14,6 +14,8 @@ from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
+from gradtx.tensors.sharding import is_dtensor
+from gradtx_adapters.optim.callers import is_under_ddp
 
 
 def _as_vector(value: Scalar, device: torch.device) -> Tensor:
@@ -41,6 +43,17 @@ class Ranks:
         if self.replica_group or self.shard_group:
             raise TypeError("An optimizer that was given a process group cannot be pickled. Save its state_dict().")
         return Ranks, (self.replica_group, None)
+
+    def check_in_backward(self, params: list[Tensor]) -> None:
+        """Only FSDP2 hands over a gradient that is already averaged."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        is_alone = self.replica_group is False or dist.get_world_size(self.replica_group) == 1
+        if is_under_ddp(params) or not (is_alone or any(map(is_dtensor, params))):
+            raise ValueError(
+                "in_backward=True does not work under DDP or the like, which averages gradients after they arrive. "
+                "Use FSDP2 (fully_shard), or pass replica_group=False if this rank trains a model of its own."
+            )
 
     def average(
         self, resolved: ResolvedChain, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]

@@ -8,24 +8,18 @@ from torch.nn.parameter import is_lazy as is_uninitialized
 
 from gradtx.core.axes import full_dims
 from gradtx.core.codecs import NOISE_COUNT
-from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.entries import EntrySpec
 from gradtx.core.migration import was_narrowed_by_shape
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import as_real
-from gradtx.tensors.memory import is_freed
 from gradtx.tensors.sharding import is_dtensor
-from gradtx_adapters.optim.entries import EntryMaker, fitted, keys_of
+from gradtx_adapters.optim.converting import Converter
+from gradtx_adapters.optim.entries import EntryMaker, fitted, kept_by, keys_of
+from gradtx_adapters.optim.refusing import check_entry, refusal
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
-
-def refusal(reason: str) -> ValueError:
-    return ValueError(f"The checkpoint cannot be loaded: {reason}. Nothing was changed.")
-
-
-def check_values(entry: Tensor, description: str, device: torch.device) -> None:
-    if (entry.is_meta and device.type != "meta") or entry.layout != torch.strided or is_freed(entry):
-        raise refusal(f"{description} has no dense values in it: it is sparse, freed or on the meta device")
+_ASK = "Pass convert_dtypes=True to load_state_dict to convert it"
 
 
 class SavedEntry(NamedTuple):
@@ -50,9 +44,13 @@ class StateReader:
             raise refusal(f"the parameter {name!r} has no shape yet. Load the model first")
         self.resolved, self.name, self.route, self.param = resolved, name, route, param
         self.kept = maker.kept(name, route, param)
+        self._converter = Converter(self.kept, name, param)
 
-    def own(self, saved: dict[str, Any], mode: str) -> dict[str, SavedEntry]:
-        saved = self._upgraded(self._with_todays_keys(saved))
+    def own(self, saved: dict[str, Any], mode: str, converts: bool) -> dict[str, SavedEntry]:
+        if converts:
+            saved = self._converter.in_these_dtypes(saved)
+        else:
+            saved = self._converter.for_these_shards(self._upgraded(self._with_todays_keys(saved)))
         wanted = {key: (own.shape, own.spec) for key, own in self.kept.items()}
         swaps = any(placed.stage.eval_weights for placed in self.resolved.stages_on(self.route))
         if mode == "eval" and swaps and self.param.numel():
@@ -61,6 +59,10 @@ class StateReader:
                     "it was saved after eval(), but lacks the training weights. Call eval() before loading too"
                 )
             wanted[TRAIN_WEIGHTS] = self.param.shape, EntrySpec(self.param.dtype, full_dims(self.param.ndim))
+        for key, entry in saved.items():
+            if isinstance(entry, Tensor) and key in wanted and entry.dtype != wanted[key][1].dtype:
+                advice = f". {_ASK}" * (not converts and wanted[key][1].is_elementwise)
+                raise refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {wanted[key][1].dtype} here{advice}")
         missing = [key for key, (_, spec) in wanted.items() if key not in saved and not spec.is_optional]
         extra = [key for key in saved if key not in wanted]
         if missing:
@@ -68,24 +70,21 @@ class StateReader:
         if extra:
             why = " (a run in 16 bits keeps more for its rounding)" * (self.param.dtype.itemsize > 2)
             raise refusal(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
-        for key, entry in saved.items():
-            if isinstance(entry, Tensor) and entry.dtype != wanted[key][1].dtype:
-                raise refusal(f"{key} of {self.name!r} is {entry.dtype} in it, but {wanted[key][1].dtype} here")
         return {key: self._checked(key, entry, *wanted[key]) for key, entry in saved.items()}
 
-    def adamw(self, saved: dict[str, Any]) -> dict[str, SavedEntry]:
+    def adamw(self, saved: dict[str, Any], converts: bool) -> dict[str, SavedEntry]:
         """torch's entries go to the stage whose rules have just those. The other stages start fresh."""
         for placed in self.resolved.stages_on(self.route):
-            kept = {key: own for key, own in self.kept.items() if own.placed is placed}
-            names = {own.name: key for key, own in kept.items() if not own.spec.belongs_to_codec}
-            if names.keys() != saved.keys():
+            keys, coding = kept_by(placed, self.kept)
+            if {name for name, spec in coding.specs.items() if not spec.belongs_to_codec} != saved.keys():
                 continue
+            if coding.in_blocks and not converts:
+                raise refusal(f"the state of {self.name!r} is torch's, and would be rounded to 8 bits. {_ASK}")
             entries = {name: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
             for name, entry in entries.items():
-                self._checked(names[name], entry, kept[names[name]].shape, kept[names[name]].spec)
-            coding = Coding(placed.stage.codec, {own.name: own.spec for own in kept.values()})
-            stored = coding.encode_initial(entries, entries[next(iter(entries))])
-            return {key: SavedEntry(stored[own.name], own.spec, self.name, self.param) for key, own in kept.items()}
+                self._checked(keys[name], entry, self.kept[keys[name]].shape, coding.specs[name])
+            stored = self._converter.encoded(placed, entries)
+            return {key: SavedEntry(entry, self.kept[key].spec, self.name, self.param) for key, entry in stored.items()}
         raise refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
 
     def _with_todays_keys(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -115,8 +114,5 @@ class StateReader:
         return {new: entry for key, entry in (saved | widened).items() if (new := renamed.get(key, key))}
 
     def _checked(self, key: str, entry: Any, shape: torch.Size, spec: EntrySpec) -> SavedEntry:
-        if not isinstance(entry, Tensor) or entry.shape != shape:
-            found = f"has shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else f"is {entry!r}"
-            raise refusal(f"{key} of {self.name!r} {found} in it, but has shape {tuple(shape)} here")
-        check_values(entry, f"{key} of {self.name!r}", self.param.device)
+        check_entry(entry, f"{key} of {self.name!r}", shape, self.param.device)
         return SavedEntry(entry, spec, self.name, self.param)

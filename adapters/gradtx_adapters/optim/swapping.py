@@ -6,13 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradtx.core.entries import Coding
 from gradtx.core.placing import PlacedStage
 from gradtx.core.transform import eval_weights
 from gradtx.tensors.memory import plain, require_memory
 from gradtx.tensors.sharding import is_dtensor, local, whole
 from gradtx.torch_internals import distributed_modules
-from gradtx_adapters.optim.entries import EntryMaker
+from gradtx_adapters.optim.entries import EntryMaker, kept_by
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
 
 # Arithmetic could not give the training weights back bit for bit, so a copy waits under this key of the state.
@@ -30,7 +29,7 @@ def prepare_swap_in(tracker: ParamTracker, holdings: Holdings) -> Callable[[], N
         for param, training, weights in swaps:
             holdings.state[param][TRAIN_WEIGHTS] = training
             plain(param).copy_(weights)
-        _drop_gathered_weights(holdings)
+        drop_gathered_weights(holdings)
 
     return swap
 
@@ -42,7 +41,7 @@ def prepare_swap_out(tracker: ParamTracker, holdings: Holdings) -> Callable[[], 
         for param, entries in holdings.state.items():
             if TRAIN_WEIGHTS in entries:
                 param.copy_(entries.pop(TRAIN_WEIGHTS))
-        _drop_gathered_weights(holdings)
+        drop_gathered_weights(holdings)
 
     return swap
 
@@ -58,11 +57,10 @@ def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[PlacedStag
 
 def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
     kept, state = maker.kept(own.name, own.route, own.param), holdings.state[own.param]
-    kept = {key: each for key, each in kept.items() if each.placed is placed}
+    keys, coding = kept_by(placed, kept)
     # An opaque entry has no part that goes with this rank's part of the weights.
-    entries = {each.name: (whole if each.spec.dims is None else local)(state[key]) for key, each in kept.items()}
+    entries = {name: (whole if coding.specs[name].dims is None else local)(state[key]) for name, key in keys.items()}
     entries = {name: entry.to(training.device) for name, entry in entries.items()}
-    coding = Coding(placed.stage.codec, {each.name: each.spec for each in kept.values()})
     return eval_weights(placed, entries, coding, plain(training), holdings.groups[own.group])
 
 
@@ -84,7 +82,7 @@ def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
             return
 
 
-def _drop_gathered_weights(holdings: Holdings) -> None:
+def drop_gathered_weights(holdings: Holdings) -> None:
     """After a forward pass with no backward, FSDP2 keeps the root's gathered weights, and would use them again."""
     if any(map(is_dtensor, holdings.state)):
         from torch.distributed.fsdp import FSDPModule

@@ -35,6 +35,7 @@ class Holdings(NamedTuple):
     groups: list[Group]
     state: dict[Tensor, Any]
     shared: State
+    home: torch.device | None = None  # Of the shared state, if other parameters than these decide it.
 
 
 class Trained(NamedTuple):
@@ -54,8 +55,8 @@ class _Snapshot(NamedTuple):
 
 
 class ParamTracker:
-    def __init__(self, resolved: ResolvedChain, may_compile: bool) -> None:
-        self.resolved, self.maker, self._may_compile = resolved, EntryMaker(resolved), may_compile
+    def __init__(self, resolved: ResolvedChain, may_compile: bool, maker: EntryMaker | None = None) -> None:
+        self.resolved, self.maker, self._may_compile = resolved, maker or EntryMaker(resolved), may_compile
         self.may_lack_state = True
         self._ids: list[int] = []  # Of the parameters, when they were last seen.
         self._snapshot: _Snapshot | None = None
@@ -187,7 +188,7 @@ def _is_trained(param: Tensor) -> bool:
 
 def _home(holdings: Holdings, trained: list[Trained]) -> torch.device:
     with_elements = [each.param for each in trained if each.param.numel()]
-    return home_device(with_elements or param_groups.parameters(holdings.groups))
+    return holdings.home or home_device(with_elements or param_groups.parameters(holdings.groups))
 
 
 def _dicts(holdings: Holdings) -> list[dict[str, Any]]:
@@ -196,7 +197,7 @@ def _dicts(holdings: Holdings) -> list[dict[str, Any]]:
 
 def _contents(holdings: Holdings) -> tuple[list[Any], list[object]]:
     """Every parameter and state entry, and an outline that is equal while each position has the same meaning."""
-    groups, state, shared = holdings
+    groups, state, shared, _ = holdings
     dicts, flatten = _dicts(holdings), itertools.chain.from_iterable
     contents = list(flatten(group["params"] for group in groups))
     outline: list[object] = [

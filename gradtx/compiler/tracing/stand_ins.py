@@ -47,6 +47,7 @@ class StandIns:
         self.is_paused = False  # While it is, torch runs as if nothing were recording.
         # The shape and dtype of an opaque offer, for each shape of parameter for which they are known.
         self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype]] = {}
+        self.positions: dict[int, Node] = {}  # For the families whose members are some rows of their parameters.
         self.notes = Notes()
         self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
 
@@ -86,4 +87,6 @@ class StandIns:
         return self.make(self.graph.add(BlockMax(value.node.dtype, self.family, value.axes, (value.node,))), value.dims)
 
     def index(self, axes: Axes) -> Node:
+        if self.family in self.positions and axes == self.positions[self.family].axes:
+            return self.positions[self.family]
         return self.graph.add(Index(torch.int64, self.family, axes)) if axes else self.graph.constant(0, torch.int64)

@@ -16,6 +16,7 @@ from gradtx.compiler.ir.verifying import verify
 from gradtx.compiler.tracing.families import Findings, merge_equal, nodes_by_family, parameter_families, shared_family
 from gradtx.compiler.tracing.python_calls import PythonCalls
 from gradtx.compiler.tracing.recorder import Recorder, TracerFault
+from gradtx.compiler.tracing.row_use import RowUse, row_use
 from gradtx.compiler.tracing.rule_recording import record_rule
 from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.compiler.tracing.torch_calls import call_result, call_rule
@@ -29,7 +30,7 @@ from gradtx.core.limits import MOST_NODES
 from gradtx.core.numbers import HyperparameterValues, Row
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import add_update
-from gradtx.tensors.parameters import ParameterSet, TrackedParam
+from gradtx.tensors.parameters import POSITIONS, ParameterSet, TrackedParam
 
 
 def trace(
@@ -63,6 +64,14 @@ def whole_tensor_stages(
     families = [shared_family(parameters.shared), *parameter_families(members)]
     _, findings = _Tracer(resolved, parameters, members, inputs, None).run(families)
     return list(dict.fromkeys(findings.whole_tensor_stages))
+
+
+def rows_needed(
+    resolved: ResolvedChain, parameters: ParameterSet, member: TrackedParam, inputs: Sequence[str]
+) -> RowUse:
+    """Whether the rows of this member that have no gradient can be left out of a step."""
+    families = [shared_family(parameters.shared), *parameter_families([member])]
+    return row_use(_Tracer(resolved, parameters, [member], inputs, None).run(families)[0])
 
 
 class _Tracer(StepHooks):
@@ -189,6 +198,8 @@ class _Tracer(StepHooks):
             ),
         )
         self._family_of[own] = index
+        for positions in own.state.get(POSITIONS, {}).values():
+            self.known.positions[index] = self.known.node(positions)
         return own
 
     def _state(self) -> State:

@@ -1,0 +1,169 @@
+"""Steps only the rows that a sparse gradient names, where the chain leaves the others alone.
+
+Those rows of the parameter and of its state are copied out, stepped as if they were a shard, and copied back. A program
+serves one size, so the copies are filled up to a capacity with rows whose gradient is zero.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx import compiler
+from gradtx.core.axes import full_dims
+from gradtx.core.entries import EntrySpec
+from gradtx.core.resolving import ResolvedChain
+from gradtx.tensors.memory import contiguous_strides
+from gradtx.tensors.parameters import POSITIONS, ParameterSet, StepTensors, TensorSpec, TrackedParam
+from gradtx.torch_internals import sparse_parts
+
+_LEAST_CAPACITY = 16
+# A capacity serves until it is this many times too large, so that programs are seldom built anew.
+_SLACK = 8
+
+
+class Room(NamedTuple):
+    position: int  # Of the parameter.
+    capacity: int
+    needs_positions: bool
+
+
+class Picked(NamedTuple):
+    """A step's tensors, in which some parameters and their state are some of their rows."""
+
+    tensors: StepTensors
+    copies: list[tuple[Tensor, int, Tensor, Tensor]]  # Each a whole tensor, its dimension of rows, the rows, the copy.
+
+    def put_back(self) -> None:
+        for whole, dim, rows, copy in self.copies:
+            whole.index_copy_(dim, rows, copy.narrow(dim, 0, len(rows)))
+
+
+class SparseRows:
+    """For one parameter set."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._parameters = parameters
+        self._rooms: dict[int, Room] = {}
+        self._uses: dict[tuple[ResolvedChain, int], compiler.RowUse] = {}
+        self._why_dense: dict[int, str] = {}
+
+    @property
+    def rooms(self) -> tuple[Room, ...]:
+        """As the last call of `pick` has left them."""
+        return tuple(sorted(self._rooms.values()))
+
+    def pick(self, resolved: ResolvedChain, inputs: tuple[str, ...], tensors: StepTensors) -> Picked:
+        """Gradients that cannot stay sparse are made dense."""
+        if not tensors.sparse and not self._rooms:
+            return Picked(tensors, [])
+        parameters, written, grads = self._parameters, list(tensors.written), list(tensors.grads)
+        addresses, copies, positions = tensors.addresses.clone(), [], []
+        for position in sorted({*tensors.sparse, *self._rooms}):
+            member, grad = parameters.tracked[position], grads[position]
+            rows = torch.zeros(0, dtype=torch.int64, device=parameters.device)
+            if grad is not None and not grad.is_sparse:
+                del self._rooms[position]
+                continue
+            if grad is not None:
+                rows, dense = self._rows_of(resolved, inputs, member, grad)
+                grads[position], addresses[parameters.gradient_position(member)] = dense, dense.data_ptr()
+            if room := self._rooms.get(position):
+                padded = torch.nn.functional.pad(rows, (0, room.capacity - len(rows)))
+                for spec, dim in _by_row(member):
+                    whole, at = written[spec.position], spec.position
+                    written[at] = whole.index_select(dim, padded).contiguous()
+                    addresses[at] = written[at].data_ptr()
+                    copies += [(whole, dim, rows, written[at])] * (grad is not None)
+                positions += [_positions(padded, member.param.shape)] if room.needs_positions else []
+
+        def bump_versions(pairs: Tensor) -> None:
+            tensors.bump_versions(pairs - pairs.new_tensor([0, len(positions)]) if positions and len(pairs) else pairs)
+
+        if positions:
+            added = addresses.new_tensor([each.data_ptr() for each in positions])
+            addresses = torch.cat([addresses[: len(written)], added, addresses[len(written) :]])
+        misfits = tensors.odd_strides.union(tensors.sparse)
+        return Picked(StepTensors(written + positions, grads, addresses, misfits, bump_versions), copies)
+
+    def parameters(self) -> ParameterSet:
+        """The description of what `pick` gives."""
+        tracked, following = list(self._parameters.tracked), self._parameters.written_count
+        for room in self.rooms:
+            tracked[room.position] = _narrowed(tracked[room.position], room, following)
+            following += room.needs_positions
+        return dataclasses.replace(self._parameters, tracked=tuple(tracked)) if self._rooms else self._parameters
+
+    def explain(self) -> list[str]:
+        tracked = self._parameters.tracked
+        lines = [
+            f"Sparse rows: {tracked[position].name} steps {capacity:,} of its {tracked[position].param.shape[0]:,} rows"
+            for position, capacity, _ in self.rooms
+        ]
+        reasons = self._why_dense.items()
+        return lines + [
+            f"Dense: {tracked[at].name} has a sparse gradient, but steps every row, because {why}"
+            for at, why in reasons
+        ]
+
+    def _rows_of(
+        self, resolved: ResolvedChain, inputs: tuple[str, ...], member: TrackedParam, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The distinct rows, and their gradients in a tensor that fills the room. With no room, it has every row."""
+        position, use = member.param.position, self._use(resolved, inputs, member)
+        # On a GPU, index_add_ adds in no fixed order, and replicas would drift apart.
+        (indices,), values = sparse_parts(grad if grad.is_cpu else grad.coalesce())
+        rows, places = indices.unique(return_inverse=True)
+        capacity = self._rooms[position].capacity if position in self._rooms else 0
+        if not len(rows) < capacity <= _SLACK * max(len(rows), _LEAST_CAPACITY):
+            capacity = max(_LEAST_CAPACITY, 1 << (len(rows) * 5 // 4).bit_length())
+        crowded = "it has too few other rows for copying to pay" if 2 * capacity > len(grad) else None
+        if why_dense := use.why_dense or crowded:
+            self._why_dense[position] = why_dense
+            self._rooms.pop(position, None)
+            return rows, grad.to_dense()
+        self._why_dense.pop(position, None)
+        self._rooms[position] = Room(position, capacity, use.needs_positions)
+        return rows, values.new_zeros(capacity, *grad.shape[1:]).index_add_(0, places, values)
+
+    def _use(self, resolved: ResolvedChain, inputs: tuple[str, ...], member: TrackedParam) -> compiler.RowUse:
+        key = resolved, member.param.position
+        if key not in self._uses:
+            try:
+                self._uses[key] = compiler.rows_needed(resolved, self._parameters, member, inputs)
+            except compiler.Unfusable as error:
+                self._uses[key] = compiler.RowUse(f"the model {error}")
+        return self._uses[key]
+
+
+def _by_row(member: TrackedParam) -> Iterator[tuple[TensorSpec, int]]:
+    """The parameter and the entries that run along its rows, each with the dimension that does."""
+    yield member.param, 0
+    for stage, specs in member.specs.items():
+        for name, spec in specs.items():
+            if spec.dims and (0,) in spec.dims:
+                yield member.state[stage][name], spec.dims.index((0,))
+
+
+def _narrowed(member: TrackedParam, room: Room, positions_at: int) -> TrackedParam:
+    narrowed = {}
+    for spec, dim in _by_row(member):
+        shape = (*spec.shape[:dim], room.capacity, *spec.shape[dim + 1 :])
+        narrowed[spec] = spec._replace(local_shape=shape, strides=contiguous_strides(shape))
+    param, specs = narrowed[member.param], dict(member.specs)
+    state = {
+        stage: {name: narrowed.get(spec, spec) for name, spec in entries.items()}
+        for stage, entries in member.state.items()
+    }
+    if room.needs_positions:
+        state[POSITIONS] = {"positions": param._replace(position=positions_at, dtype=torch.int64)}
+        specs[POSITIONS] = {"positions": EntrySpec(torch.int64, full_dims(len(param.shape)))}
+    return member._replace(param=param, state=state, specs=specs)
+
+
+def _positions(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    length = math.prod(shape[1:])
+    return (rows[:, None] * length + torch.arange(length, device=rows.device)).view(len(rows), *shape[1:])

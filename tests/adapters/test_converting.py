@@ -1,0 +1,114 @@
+"""Checkpoints that go on in another dtype, and the true weights of 16-bit parameters."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import gradtx as gx
+from tests.support.runs import Run, assert_close, assert_same_bits, random_tree, saved_and_loaded
+from tests.support.user_rules import in_scaled_int16
+
+SHAPES = {"w": (64, 70), "b": (5,)}
+DTYPES = [None, torch.bfloat16, torch.int8]
+
+
+def run_in(state_dtype, params=None, dtype=torch.float32):
+    tx = gx.chain(gx.with_state_dtype(gx.trace(0.5), state_dtype), gx.adamw(0.01, state_dtype=state_dtype))
+    return Run(tx, params or random_tree(0, dtype, SHAPES), compile=False)
+
+
+def assert_goes_on_alike(first, second):
+    starts = [run.opt.float32_weights()["w"] for run in (first, second)]
+    assert_close(*starts, rtol=1e-4)
+    ends = [run.train(range(5, 8)).opt.float32_weights()["w"] for run in (first, second)]
+    assert (ends[0] - ends[1]).norm() < 0.05 * (ends[0] - starts[0]).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("saved", "loaded"), [(a, b) for a in DTYPES for b in DTYPES if a != b], ids=str)
+def test_state_is_converted_only_on_request(saved, loaded, dtype):
+    first = run_in(saved, dtype=dtype).train(range(5))
+    second, checkpoint = run_in(loaded, first.params), saved_and_loaded(first.opt.state_dict())
+    before = second.snapshot()
+    with pytest.raises(ValueError, match="convert_dtypes=True"):
+        second.opt.load_state_dict(checkpoint)
+    assert_same_bits(second.snapshot(), before)
+    second.opt.load_state_dict(checkpoint, convert_dtypes=True)
+    assert_goes_on_alike(first, second)
+
+
+@pytest.mark.parametrize(
+    "tx", [*(gx.adamw(state_dtype=dtype) for dtype in DTYPES), in_scaled_int16(gx.sgd(0.1, 0.9))], ids=range(4)
+)
+def test_asking_changes_nothing_if_the_dtypes_are_the_same(tx):
+    first = Run(tx, random_tree(0, torch.bfloat16, SHAPES), compile=False).train(range(3))
+    second = Run(tx, first.params, compile=False)
+    second.opt.load_state_dict(first.opt.state_dict(), convert_dtypes=True)
+    assert_same_bits(second.snapshot(), first.snapshot())
+
+
+def test_torchs_adamw_goes_on_in_8_bits_on_request():
+    first = Run(gx.adamw(), random_tree(0, shapes=SHAPES), compile=False)
+    theirs = torch.optim.AdamW(first.params.items(), 0.01)
+    for seed in range(5):
+        for name, grad in random_tree(seed, shapes=SHAPES).items():
+            first.params[name].grad = grad
+        theirs.step()
+    first.opt.load_state_dict(theirs.state_dict())
+    second = Run(gx.adamw(state_dtype=torch.int8), first.params, compile=False)
+    with pytest.raises(ValueError, match="convert_dtypes=True"):
+        second.opt.load_state_dict(theirs.state_dict())
+    second.opt.load_state_dict(theirs.state_dict(), convert_dtypes=True)
+    assert_goes_on_alike(first, second)
+
+
+def test_a_run_in_float32_goes_on_in_few_bits_and_back():
+    def moved(run, state_dtype, dtype):
+        other = run_in(state_dtype, dtype=dtype)
+        other.opt.load_state_dict(run.opt.state_dict(), convert_dtypes=True)
+        other.opt.load_float32_weights(run.opt.float32_weights())
+        return other
+
+    wide = run_in(None).train(range(5))
+    narrow = moved(wide, torch.int8, torch.bfloat16)
+    assert narrow.opt.state[narrow.params["w"]]["low_bits"].dtype == torch.int8
+    assert_goes_on_alike(wide, moved(narrow, None, torch.float32))
+
+
+@pytest.mark.parametrize("damage", [lambda state: state.pop("exp_avg_scale"), lambda state: state.update(exp_avg=3)])
+def test_a_damaged_checkpoint_is_refused_when_converting(damage):
+    checkpoint = run_in(torch.int8).train([0]).opt.state_dict()
+    damage(checkpoint["state"][0])
+    with pytest.raises(ValueError, match=r"cannot be loaded: (exp_avg_scale of 'w' is None|it was saved with 3)"):
+        run_in(None).opt.load_state_dict(checkpoint, convert_dtypes=True)
+
+
+def test_codes_that_a_distributed_checkpoint_has_cast_are_noticed(tmp_path):
+    wide = run_in(None)
+    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        dcp.save(run_in(torch.int8).train([0]).opt.state_dict(), checkpoint_id=tmp_path)
+        dcp.load(checkpoint := wide.opt.state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="saved with 3 entries in int8, but now has 0"):
+        wide.opt.load_state_dict(checkpoint)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("state_dtype", DTYPES, ids=str)
+def test_true_weights_come_back_with_eight_more_bits(state_dtype, dtype):
+    run, weights = run_in(state_dtype, dtype=dtype), random_tree(1, shapes=SHAPES)
+    run.opt.load_float32_weights(weights | {"a buffer": torch.zeros(1)})
+    assert_same_bits(run.params, {name: weight.to(dtype) for name, weight in weights.items()})
+    assert_close(run.opt.float32_weights(), weights, rtol=torch.finfo(dtype).eps / 256, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("b", "complaint"), [({}, r"lack \['b'\]"), ({"b": torch.zeros(6)}, "shape"), ({"b": torch.arange(5)}, "floating")]
+)
+def test_bad_weights_are_refused_before_any_is_written(b, complaint):
+    run = run_in(torch.int8, dtype=torch.bfloat16).train([1])
+    before = run.snapshot()
+    with pytest.raises(ValueError, match=complaint):
+        run.opt.load_float32_weights({"w": torch.zeros(64, 70)} | b)
+    assert_same_bits(run.snapshot(), before)
