@@ -3,7 +3,6 @@
 import argparse
 import math
 import multiprocessing
-import platform
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -14,15 +13,7 @@ import torch
 from benchmarks.candidates import SLOW_PEERS
 from benchmarks.cases import CASES, SLOW_CASES, Case
 from benchmarks.cold_start import first_steps
-from benchmarks.measuring import DEVICE, Measured, measure
-
-
-def hardware() -> str:
-    if DEVICE.type == "cuda":
-        return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
+from benchmarks.measuring import Measured, hardware, measure
 
 
 def table(results: list[Measured]) -> str:

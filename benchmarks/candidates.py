@@ -1,7 +1,7 @@
 """The optimizers that are timed. Each is built over parameters that all of them share, to save memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,7 +136,7 @@ def _ten_steps(builder: "Builder") -> "Builder":
     return build
 
 
-def _bitsandbytes(params: list[Tensor]) -> Any:
+def bitsandbytes_adamw(params: Sequence[Tensor]) -> Any:
     import bitsandbytes
 
     return bitsandbytes.optim.AdamW8bit(params, LR)
@@ -238,7 +238,7 @@ CANDIDATES: dict[str, Builder] = {
     LOW_BITS[0]: _ours(_clipped(_INT8_ADAMW), torch.bfloat16),
     LOW_BITS[1]: _ours(gx.chain(_clipped(_INT8_ADAMW), gx.stochastic_round()), torch.bfloat16),
     LOW_BITS[2]: _ours(_clipped(_INT8_ADAMW)),
-    LOW_BITS[3]: _peer(_bitsandbytes),
+    LOW_BITS[3]: _peer(bitsandbytes_adamw),
     LOW_BITS[4]: _peer(_torchao),
     SPARSE[0]: _on_some_rows(_peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
     SPARSE[1]: _on_some_rows(_ours(_MASKED_ADAMW)),

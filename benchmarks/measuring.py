@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import platform
 import re
 import statistics
 import sys
@@ -28,6 +29,14 @@ class Measured(NamedTuple):
     seconds: float
     extra_memory: float  # The peak during a step, in bytes.
     first_step: float
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
 def tensors(shapes: Shapes) -> tuple[list[Tensor], list[Tensor]]:
@@ -65,7 +74,7 @@ def measure(case: Case, names: list[str], rounds: int) -> tuple[list[Measured], 
             name,
             statistics.quantiles([own / base for own, base in zip(times[name], times[names[0]], strict=True)], n=4),
             statistics.median(times[name]),
-            _run(candidate, _peak_extra_bytes),
+            _run(candidate, peak_extra_bytes),
             first_steps[name],
         )
         for name, candidate in candidates.items()
@@ -92,7 +101,7 @@ def _wait() -> None:
         torch.cuda.synchronize()
 
 
-def _peak_extra_bytes(step: Callable[[], object]) -> float:
+def peak_extra_bytes(step: Callable[[], object]) -> float:
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -91,10 +91,10 @@ class OrderedTrainer(transformers.Trainer):
 
 def hf_trainer(folder, optimizer=None, data=None, patience=20, **options):
     defaults = {"max_grad_norm": 0.0, "logging_steps": 1, "save_steps": RESUME, "weight_decay": 0.01}
+    defaults |= {"gradient_accumulation_steps": MICROBATCHES}
     args = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=MICROBATCHES,
         max_steps=STEPS,
         lr_scheduler_type="constant",
         use_cpu=True,
@@ -238,3 +238,54 @@ def test_lightning_resumes_from_a_checkpoint_of_the_evaluation_weights(tmp_path)
     first.save_checkpoint(tmp_path / "half.ckpt")
     resumed = fit(samples()[RESUME * MICROBATCHES :], tmp_path / "half.ckpt", module=Averaged)
     assert_same_bits(resumed.model.state_dict(), fit(samples(), module=Averaged).model.state_dict())
+
+
+def inside_backward():
+    return {"tx": gx.chain(gx.skip_on_spike(8, 20.0, watch=["loss"]), gx.adamw(0.01)), "in_backward": True}
+
+
+def with_accelerate(data, folder, accumulation=1, clipping=0.0):
+    accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulation), Model()
+    model, opt = accelerator.prepare(model, gx.Optimizer(model.parameters(), **inside_backward()))
+    gradtx_adapters.accelerate.attach(accelerator, model, opt)
+    for sample in data:
+        accelerator.backward(model(**sample)["loss"])
+        if clipping:
+            accelerator.clip_grad_norm_(model.parameters(), clipping)
+        opt.step()
+    return model
+
+
+def with_trainer(data, folder, accumulation=1, clipping=0.0):
+    options = {"gradient_accumulation_steps": accumulation, "max_grad_norm": clipping}
+    trainer = hf_trainer(folder, (gx.Optimizer, inside_backward()), data, **options)
+    trainer.train()
+    return trainer.model
+
+
+def with_lightning(data, folder, accumulation=1, clipping=0.0):
+    class Inside(Module):
+        def configure_optimizers(self):
+            return gx.Optimizer(self.parameters(), **inside_backward())
+
+    return fit(data, module=Inside, accumulate_grad_batches=accumulation, gradient_clip_val=clipping).model
+
+
+@pytest.mark.parametrize("train", [with_accelerate, with_trainer, with_lightning])
+def test_a_step_inside_backward_gets_its_loss_in_time(tmp_path, train):
+    data, model = samples()[::MICROBATCHES], Model()
+    opt, skips = gx.Optimizer(model.parameters(), inside_backward()["tx"]), 0
+    for sample in data:
+        opt.zero_grad()
+        (loss := model(**sample)["loss"]).backward()
+        opt.step(loss=loss)
+        skips += opt.metrics["skipped"]
+    assert skips == 1
+    assert_close(train(data, tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("option", [{"accumulation": 2}, {"clipping": 1.0}], ids=str)
+@pytest.mark.parametrize("train", [with_accelerate, with_trainer, with_lightning])
+def test_a_framework_may_neither_add_up_nor_clip_gradients_that_are_freed(tmp_path, train, option):
+    with pytest.raises(ValueError, match="in_backward=True"):
+        train(samples(), tmp_path, **option)

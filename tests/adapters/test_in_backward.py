@@ -78,7 +78,7 @@ def assert_as_a_plain_step(make_net, tx, compile=False, steps=7):
 def test_guards_clips_masks_schedules_and_metrics_give_a_plain_steps_bits(compile):
     opt = assert_as_a_plain_step(Net, stack(), compile)
     assert opt.param_groups[0]["gradtx"]["shared"]["skip_on_spike"]["skips"].sum() == 1
-    assert opt.explain().startswith("Inside backward: 7 portions")
+    assert opt.explain().startswith("Inside backward: 6 portions")
 
 
 @pytest.mark.parametrize("compile", [False, exhaustive(True)])

@@ -115,7 +115,7 @@ def test_mask_holds_state_of_a_dtype_that_kernels_lack():
     def update(state, grad, param):
         return grad, {"seen": state["seen"] + 1}
 
-    tx = gx.per_tensor("mine", update, lambda param: {"seen": torch.zeros_like(param, dtype=torch.int8)})
+    tx = gx.per_tensor("mine", update, lambda param: {"seen": torch.zeros_like(param, dtype=torch.uint8)})
     run = (
         Run(gx.chain(gx.mask_zero_grads(), tx), torch.zeros(2, 2)).step([[1.0, 0.0], [0.0, 1.0]]).step(torch.ones(2, 2))
     )

@@ -61,7 +61,7 @@ def common_first(dtypes, *rarer):
     return [exhaustive(dtype) if dtype in rarer else dtype for dtype in dtypes]
 
 
-@pytest.mark.parametrize("dtype", common_first(DTYPES, torch.float16, torch.int32, torch.int16), ids=str)
+@pytest.mark.parametrize("dtype", common_first(DTYPES, torch.float16, torch.int32, torch.int16, torch.int8), ids=str)
 def test_operations_agree_with_torch_on_special_values(dtype, backend):
     assert_fused_but_for_known_reasons(check(grid.cases_of(dtype), "cpu", backend))
 

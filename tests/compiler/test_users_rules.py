@@ -106,8 +106,8 @@ def test_whole_division_by_a_guarded_value_for_each_column_fuses(compile):
 
 
 def test_reason_for_int8_state_names_the_dtype():
-    (fallback,) = evaluated(lambda x: x + 1, [of(torch.int8, 1, 2)], True)[1]
-    assert "'x0' of dtype torch.int8" in fallback
+    (fallback,) = evaluated(lambda x: x + 1, [of(torch.uint8, 1, 2)], True)[1]
+    assert "'x0' of dtype torch.uint8" in fallback
 
 
 def test_reason_for_splitting_an_axis_names_no_size_of_the_stand_in():

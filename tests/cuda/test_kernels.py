@@ -15,7 +15,17 @@ from gradtx.compiler.ir import operations
 from gradtx.compiler.planning import buckets
 from gradtx.compiler.runtime import tiling
 from gradtx.compiler.tracing import unrolling
-from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
+from tests.support.low_bits import assert_agrees_with_eager
+from tests.support.runs import (
+    ALL_STATS,
+    Run,
+    assert_close,
+    assert_same_bits,
+    exhaustive,
+    full_stack,
+    optimizers,
+    random_tree,
+)
 from tests.support.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, all_of, rule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -303,3 +313,29 @@ def test_step_can_be_captured_in_a_cuda_graph():
         graph.replay()
         plain.step(random_tree(seed), loss=loss, lr=lr)
     assert_same_bits(graphed.snapshot(), plain.snapshot())
+
+
+@pytest.mark.parametrize("last", [gx.chain(), gx.stochastic_round()], ids=["kahan", "stochastic"])
+def test_8_bit_state_matches_eager(last):
+    tx = gx.chain(gx.mask_zero_grads(), gx.adamw(0.01, state_dtype=torch.int8), last)
+    shapes = {"even": (64, 64)} | ({} if last._items else {"ragged": (56, 75)})
+    assert "with Triton" in assert_agrees_with_eager(tx, shapes, torch.bfloat16, DEVICE)
+
+
+@pytest.mark.parametrize("shape", [exhaustive((3, 25, 70)), exhaustive((66_001,)), exhaustive((600, 8))], ids=str)
+def test_8_bit_state_matches_eager_in_other_loops(shape):
+    tx = gx.adafactor(0.01, beta1=0.9, state_dtype=torch.int8)
+    assert "with Triton" in assert_agrees_with_eager(tx, {"p": shape}, device=DEVICE)
+
+
+def test_sparse_rows_inside_backward_match_a_dense_step():
+    tx, runs = gx.chain(gx.record("grad"), gx.mask_zero_grads(), gx.adamw(0.01)), []
+    for is_lean in (False, True):
+        runs.append(run := Run(tx, on_device(random_tree(0, shapes={"p": (200, 8)})), is_lean, in_backward=is_lean))
+        for step in range(3):
+            run.opt.zero_grad()
+            rows = torch.tensor([step, 7, 7], device=DEVICE)
+            torch.nn.functional.embedding(rows, run.params["p"], sparse=is_lean).square().sum().backward()
+            run.opt.step()
+    assert_agree(*runs)
+    assert "Sparse rows" in runs[1].opt.explain()

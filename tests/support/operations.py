@@ -10,7 +10,7 @@ import torch
 import gradtx as gx
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-INTEGERS = (torch.int64, torch.int32, torch.int16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 # Their results may differ from torch's by a few units in the last place. All others must have the same bits.

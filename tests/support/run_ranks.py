@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from gradtx.execution import inspecting
-from tests.support import owner_ranks, ranks
+from tests.support import memory_ranks, owner_ranks, ranks
 
-__all__ = ["owner_ranks"]  # Importing it adds its scenarios.
+__all__ = ["memory_ranks", "owner_ranks"]  # Importing them adds their scenarios.
 
 
 def main(world, rank, folder, pattern=""):

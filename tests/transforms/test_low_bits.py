@@ -13,6 +13,7 @@ from gradtx.core.codecs import encoded
 from gradtx.testing import LAWS, Example
 from gradtx.transforms.formats import INT8, INT8_FRACTION
 from tests.support.live_bytes import LiveBytes
+from tests.support.low_bits import assert_agrees_with_eager
 from tests.support.runs import Run, assert_close, assert_same_bits, exhaustive, random_tree, saved_and_loaded
 
 SHAPES = {"even": (40, 128), "ragged": (70, 75), "bias": (9,)}
@@ -48,21 +49,6 @@ OPTIMIZERS = {
 
 def decoded(state, name):
     return INT8.decode(state[name], scale=state[f"{name}_scale"])
-
-
-def assert_agrees_with_eager(tx, shapes, dtype=torch.float32):
-    runs = [Run(tx, random_tree(0, dtype, shapes), compile) for compile in (True, False)]
-    for seed in (1, 2, 3):
-        grads = {name: grad.relu() for name, grad in random_tree(seed, dtype, shapes).items()}
-        next(iter(grads.values()))[:3] = 0
-        for run in runs:
-            run.step(grads if seed < 3 else {})
-    assert_close(*(run.opt.float32_weights() for run in runs), atol=1e-3 if dtype.itemsize == 2 else 1e-4)
-    for got, expected in zip(*(run.opt.state.values() for run in runs), strict=True):
-        for key in (key for key, entry in got.items() if entry.dtype == torch.int8 and key != "low_bits"):
-            assert (got[key] != expected[key]).float().mean() < 1e-3
-            assert_close(got[f"{key}_scale"], expected[f"{key}_scale"], atol=0)
-    return runs[0].opt.explain()
 
 
 @given(st.sampled_from([(5, 64), (3, 70), (4, 3, 7), (200,)]), st.integers(-25, 30), st.integers(0, 99))
@@ -196,14 +182,6 @@ def test_a_step_takes_no_more_passes_than_in_float32_and_no_temporary():
     with LiveBytes() as live:
         run.opt.step()
     assert live.peak < 1000
-
-
-@pytest.mark.parametrize("last", [gx.chain(), exhaustive(gx.stochastic_round())], ids=repr)
-def test_triton_kernels_agree_with_eager(monkeypatch, last):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("GRADTX_BACKEND", "triton")
-    tx = gx.chain(gx.mask_zero_grads(), adamw8(0.01), last)
-    assert "with Triton" in assert_agrees_with_eager(tx, {"even": (64, 64), "ragged": (56, 75)}, torch.bfloat16)
 
 
 def test_a_skipped_step_and_a_closed_block_keep_their_bits(compile):

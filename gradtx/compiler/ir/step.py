@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 
 from gradtx.compiler.ir.graph import reachable
-from gradtx.compiler.ir.nodes import Call, Node, Store
+from gradtx.compiler.ir.nodes import SHARED, Call, Node, Store
 from gradtx.core.axes import Shape
 from gradtx.core.entries import EntrySpec
 from gradtx.core.placing import Route
-from gradtx.tensors.parameters import TrackedParam
+from gradtx.tensors.parameters import TensorSpec, TrackedParam
+
+# The one member of the shared family.
+_NOBODY = TrackedParam("", (), 0, TensorSpec(0, torch.float32, (), (), ()), torch.float32, {}, {}, None, False)
 
 
 class FamilyEntry(NamedTuple):
@@ -53,4 +56,4 @@ class StepGraph:
         return reachable([*self.writes, *self.exchanges])
 
     def members_of(self, family: int) -> list[TrackedParam]:
-        return [self.members[position] for position in self.families[family].members]
+        return [_NOBODY] if family == SHARED else [self.members[position] for position in self.families[family].members]
