@@ -45,7 +45,7 @@ def sequences() -> tuple[Tensor, Tensor]:
 
 def fine_tune(setup: Setup, steps: int, training: Tensor, held_out: Tensor) -> tuple[Tensor, Tensor]:
     """The held-out loss at the start and at six later steps, and how far each weight has moved."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)  # type: ignore
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
     start = {name: param.detach().clone() for name, param in model.named_parameters()}
     rule = gx.adamw(gx.schedules.cosine(LR, steps), state_dtype=setup.state_dtype)
     opt = gx.Optimizer(
@@ -69,7 +69,7 @@ def fine_tune(setup: Setup, steps: int, training: Tensor, held_out: Tensor) -> t
     losses = [evaluate()]
     for step, rows in enumerate(torch.randint(len(training), (steps, BATCH)), 1):
         opt.zero_grad()
-        loss_on(training[rows]).backward()  # type: ignore[no-untyped-call]
+        loss_on(training[rows]).backward()
         opt.step()
         losses += [evaluate()] if step * 6 % steps < 6 else []
     return torch.stack(losses), torch.cat(
@@ -79,7 +79,7 @@ def fine_tune(setup: Setup, steps: int, training: Tensor, held_out: Tensor) -> t
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tuning", description=__doc__)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=90)
     steps, data, first = parser.parse_args().steps, sequences(), None
     print(f"{hardware()}; torch {torch.__version__}\n")
     print("| Run | Loss at the start | At the end | Largest gap | Distance of the weights |\n|---|---|---|---|---|")

@@ -21,7 +21,6 @@ _STOCHASTIC = gx.chain(_INT8, gx.stochastic_round())
 SETUPS: dict[str, tuple[torch.dtype, Callable[[Params], Any]]] = {
     "torch fused AdamW, float32": (torch.float32, lambda params: torch.optim.AdamW(params, LR, fused=True)),
     "bitsandbytes AdamW8bit, bf16 weights": (torch.bfloat16, bitsandbytes_adamw),
-    "gradtx, bf16 weights": (torch.bfloat16, lambda params: gx.Optimizer(params, gx.adamw(LR))),
     "gradtx, bf16 state": (
         torch.bfloat16,
         lambda params: gx.Optimizer(params, gx.adamw(LR, state_dtype=torch.bfloat16)),
@@ -46,7 +45,7 @@ class Bytes(NamedTuple):
 
 def measure(name: str, tokens: int) -> Bytes:
     dtype, make_optimizer = SETUPS[name]
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).to(DEVICE, dtype)  # type: ignore
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).to(DEVICE, dtype)
     params, ids = list(model.parameters()), torch.randint(50_000, (1, tokens), device=DEVICE)
     opt, gradients = make_optimizer(params), []
 
@@ -82,14 +81,13 @@ def plot(results: dict[str, Bytes], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training_memory", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=64, help="in a batch")
+    parser.add_argument("--tokens", type=int, default=32, help="in a batch")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     args, results = parser.parse_args(), {}
     # glibc would keep freed blocks of up to 32 MB, and they would count as in use.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 17)
-    print(
-        f"{hardware()}; torch {torch.__version__}\n\n| Setup | Kept | Peak | Peak of the first step |\n|---|---|---|---|"
-    )
+    print(f"{hardware()}; torch {torch.__version__}\n")
+    print("| Setup | Kept | Peak | Peak of the first step |\n|---|---|---|---|")
     for name in SETUPS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[name] = kept, peak, first = pool.submit(measure, name, args.tokens).result()

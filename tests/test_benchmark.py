@@ -8,6 +8,7 @@ import pytest
 from benchmarks.candidates import BASELINE, CANDIDATES, FULL_STACK, HOSTS, SLOW_PEERS
 from benchmarks.cases import CASES, Case
 from benchmarks.measuring import measure
+from tests.support.runs import exhaustive
 
 SMALL = Case("small", [(4, 3), (5,)], [], 2)
 
@@ -21,7 +22,7 @@ def test_models_have_their_real_shapes(case, tensors, elements):
     assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, elements)
 
 
-@pytest.mark.parametrize("case", ["gpt2", "muon", "soap"])
+@pytest.mark.parametrize("case", ["gpt2", "muon", "soap", "sparse", exhaustive("int8")])
 def test_candidates_run_and_are_compared_with_the_baseline(case):
     names = [name for name in CASES[case].candidates if name not in SLOW_PEERS]
     results, _ = measure(SMALL._replace(shapes=[(4, 3)]) if case != "gpt2" else SMALL, names, 2)

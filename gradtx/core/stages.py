@@ -33,11 +33,14 @@ class Initializer:
         self.function, self.keywords = function, required + optional
 
     def __call__(self, tensor: Tensor, **reserved: Any) -> Entries:
+        # Entries are written in place, so none may share memory with another or with the parameter.
+        return {name: entry.clone() for name, entry in self.as_returned(tensor, **reserved).items()}
+
+    def as_returned(self, tensor: Tensor, **reserved: Any) -> Entries:
         entries = self.function(tensor, **{name: value for name, value in reserved.items() if name in self.keywords})
         if not isinstance(entries, Mapping) or not all(isinstance(each, Tensor) for each in entries.values()):
             raise TypeError(f"init must return a dict of tensors, but returned {entries!r}.")
-        # Entries are written in place, so none may share memory with another or with the parameter.
-        return {name: entry.clone() for name, entry in entries.items()}
+        return dict(entries)
 
 
 class Watch(NamedTuple):
@@ -116,9 +119,12 @@ class Stage:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
             entries = _made_by(self.init, param)
-            return encode(self.coding(param, entries), entries, param) if self.codec else entries
+            stored = encode(self.coding(param, entries), entries, param) if self.codec else entries
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
+        # What a codec has narrowed is a copy already, and wide copies would set the peak of a run's memory.
+        is_copy = {key: key not in entries or entry.itemsize != entries[key].itemsize for key, entry in stored.items()}
+        return {key: entry if is_copy[key] else entry.clone() for key, entry in stored.items()}
 
     def describe(self, param: Tensor, entries: Entries) -> dict[str, EntrySpec]:
         if not entries:
@@ -135,7 +141,7 @@ _PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights")
 
 
 def _made_by(init: Initializer | None, param: Tensor) -> Entries:
-    return init(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype) if init else {}
+    return init.as_returned(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype) if init else {}
 
 
 def _shape(tensor: Tensor) -> Shape:

@@ -71,6 +71,8 @@ class _FixedPoint(Codec):
 
 
 def _to_fixed_point(value: Tensor, *, noise: Tensor | None) -> Tensor:
+    if noise is None:  # In place, since this makes the state, of whole tensors.
+        return (value * (2 * _LEVELS)).round_().nan_to_num_().clamp_(-_LEVELS, _LEVELS).to(torch.int8)
     level = (value.float() * (2 * _LEVELS) + _fraction(noise)).floor()
     level = torch.where(level < _LEVELS, level, _LEVELS)  # Unlike `clamp` it leaves no NaN, which no integer holds.
     return level.clamp(min=-_LEVELS).to(torch.int8)

@@ -81,6 +81,10 @@ def test_guards_clips_masks_schedules_and_metrics_give_a_plain_steps_bits(compil
     assert opt.explain().startswith("Inside backward: 6 portions")
 
 
+def test_a_chain_with_no_metrics_compiles_too():
+    assert "Compiled" in assert_as_a_plain_step(Net, gx.sgd(0.1, 0.9), compile=True, steps=2).explain()
+
+
 @pytest.mark.parametrize("compile", [False, exhaustive(True)])
 @pytest.mark.parametrize(
     "tx",

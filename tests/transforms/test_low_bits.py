@@ -136,6 +136,13 @@ def test_bytes_for_each_parameter(tx, expected):
     assert 4 + state / run.p.numel() == pytest.approx(expected, abs=1e-3)
 
 
+def test_making_the_state_takes_two_wide_copies_at_most():
+    run = Run(adamw8(), torch.zeros(4096, 4096, dtype=torch.bfloat16), compile=False)
+    with LiveBytes() as live:
+        assert run.opt.state
+    assert live.peak - live.now <= 8.1 * run.p.numel()
+
+
 def test_small_tensors_vectors_and_short_rows_keep_float32():
     shapes = {"small": (63, 64), "norm": (8192,), "thin": (4096, 4), "least": (64, 64), "long": (65536,)}
     state = adamw8().init(random_tree(0, shapes=shapes))["scale_by_adam"]["params"]

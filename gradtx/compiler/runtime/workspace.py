@@ -233,7 +233,7 @@ class Workspace:
         # One block for all reductions lets a single collective carry any of them.
         self.reduced, self.reduced_starts = self._block(reductions, torch.float64)
         metrics = [node for node in self.nodes if isinstance(node, Metric)]
-        self.metrics, self.metric_starts = self._block(metrics, metrics[0].dtype)
+        self.metrics, self.metric_starts = self._block(metrics, metrics[0].dtype if metrics else torch.float64)
         for node in self.nodes:
             geometry = self.geometry[node.family]
             if isinstance(node, Count):
