@@ -123,6 +123,10 @@ def compiled(tx: gx.Transform, example: Example) -> None:
         precision = max(precision, torch.finfo(param.dtype).eps)
         _expect_close(got["params"][name], param, rounding + 1e-3 * _largest(param - start.detach()), name)
         for key, entry in expected["state"][name].items():
+            if entry.dtype == torch.int8 and entry.numel() >= 100:  # A last bit can tip a code, now and then.
+                differing = (got["state"][name][key].int() - entry.int()).abs() > 1
+                _expect(bool(differing.float().mean() < 0.05), f"the codes in {key} of {name} differ when compiled")
+                continue
             share = 2e-2 if 2 in (entry.dtype.itemsize, param.dtype.itemsize) else 1e-4
             limit = share * _largest(entry) + rounding * (param.dtype.itemsize == 2)
             _expect_close(got["state"][name][key], entry, limit, f"the state {key} of {name}")

@@ -49,6 +49,7 @@ SHIPPED = [
     gx.skip_nonfinite(),
     gx.skip_on_spike(4, holdout=1),
     gx.stable_adamw(0.1),
+    gx.stochastic_round(),
     gx.watch(gx.clip(0.5), gx.trace(), ["momentum_buffer"]),
     gx.with_state_dtype(gx.trace(), torch.bfloat16),
 ]

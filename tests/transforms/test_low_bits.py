@@ -2,6 +2,8 @@
 
 import functools
 import math
+import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -213,6 +215,22 @@ def test_a_resume_is_exact(compile):
     second = Run(guarded(), first.params, compile)
     second.opt.load_state_dict(saved_and_loaded(first.opt.state_dict()))
     assert_same_bits(second.train(range(3, 6)).snapshot(), first.train(range(3, 6)).snapshot())
+
+
+def test_the_kits_law_allows_for_tipped_codes():
+    start = random_tree(0, torch.bfloat16, SHAPES)
+    LAWS["compiled"](guarded(), Example(start, [random_tree(seed, torch.bfloat16, SHAPES) for seed in (1, 2, 3)]))
+
+
+@pytest.mark.parametrize("name", ["int8", "stochastic_round"])
+def test_format_1_loads_whole_and_goes_on_as_it_did(name):
+    saved = torch.load(Path(__file__).parents[1] / "checkpoints" / f"format1_{name}.pt", weights_only=True)
+    run = Run(pickle.loads(saved["pickled"]), saved["params"], compile=False)
+    run.opt.load_state_dict(saved["optimizer"])
+    assert_same_bits(run.opt.state_dict()["state"], saved["optimizer"]["state"])
+    assert_same_bits(decoded(saved["optimizer"]["state"][0], "exp_avg"), saved["exp_avg"])
+    before, after = run.opt.float32_weights()["p"], run.step(saved["grads"]).opt.float32_weights()["p"]
+    assert (after - saved["weights_after"]).norm() < 0.05 * (after - before).norm()
 
 
 def test_watchers_see_decoded_state_and_a_partition_keeps_embeddings_wide():
