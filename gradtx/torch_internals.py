@@ -120,6 +120,11 @@ def has_scaled(scaler: object) -> bool:
     return vars(scaler).get("_scale") is not None
 
 
+def accumulation_hooks(param: Tensor) -> list[object]:
+    """Those of `register_post_accumulate_grad_hook`."""
+    return list((_attribute(param, "_post_accumulate_grad_hooks") or {}).values())
+
+
 def current_backward() -> int:
     """The number of the run of autograd's engine that is calling, or -1 if that run is about to end."""
     number: int = _attribute(torch._C, "_current_graph_task_id")()

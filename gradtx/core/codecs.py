@@ -24,7 +24,7 @@ class Codec:
             `noise`, it gets whole numbers from 0 to 65,535, evenly spread, for stochastic rounding. They depend only
             on a count in the state and on the element's position, so a resume is exact. For the initial state
             it is None.
-        decode: `(stored, **extras) -> value`. Encoding its result again should give `stored`, or masked elements drift.
+        decode: `(stored, **extras) -> value`. Where there are extras, masked elements are decoded and encoded again.
 
     >>> half = gx.Codec(encode=lambda value: value.half(), decode=lambda stored: stored.float())
     >>> tx = gx.map_stages(gx.trace(), lambda stage: stage.replace(codec=half))

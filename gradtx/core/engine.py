@@ -106,7 +106,9 @@ class Step:
         self._working: dict[str, Tensor] = {}
         self._period_counts: dict[PlacedStage | None, Tensor] = {}  # As they stood before the step.
         self._is_shut = False
-        self._portion, self._part_names, self._parts = "whole", iter(list[str]()), Entries()
+        self._portion = "whole"
+        self._part_names: list[str] = []  # Of the totals that are still to come, in a portion.
+        self._parts: Entries = {}
 
     def run(self, resolved: ResolvedChain, params: list[ParamInFlight], inputs: Entries) -> None:
         for own in params:
@@ -114,7 +116,7 @@ class Step:
             own.state = dict(own.state)
             if own.update is not None:
                 own.update = own.update.to(working_dtype(own.param.dtype))
-        self._portion, self._part_names, shared = resolved.portion, iter(resolved.parts), dict(self.shared)
+        self._portion, self._part_names, shared = resolved.portion, list(resolved.parts), dict(self.shared)
         self._parts = {name: inputs[name] for name in resolved.parts if self._portion == "last"}
         scope = _Scope(params, dict(inputs), {})
         _offer(scope, {RATE: wide_scalar(1.0, self.device)})
@@ -281,9 +283,9 @@ class Step:
             for operation, (name, part) in zip(operations, keys, strict=True)
         ]
         if self._portion == "early":
-            self._parts |= {next(self._part_names): part for part in local}
+            self._parts |= {self._part_names.pop(0): part for part in local}
         elif self._portion == "last":
-            local = [self._parts[next(self._part_names)] for _ in local]
+            local = [self._parts[self._part_names.pop(0)] for _ in local]
         combined = dict(zip(keys, self.hooks.exchange(operations, local), strict=True))
         finished = {
             name: totals.finish(kind, {part: combined[name, part] for part in totals.PARTS[kind]})

@@ -114,7 +114,7 @@ class SparseRows:
     ) -> tuple[Tensor, Tensor]:
         """The distinct rows, and their gradients in a tensor that fills the room. With no room, it has every row."""
         position, use = member.param.position, self._use(resolved, inputs, member)
-        # On a GPU, index_add_ adds in no fixed order, and replicas would drift apart.
+        # A GPU could add repeated rows up in any order, and replicas would drift apart.
         (indices,), values = sparse_parts(grad if grad.is_cpu else grad.coalesce())
         rows, places = indices.unique(return_inverse=True)
         capacity = self._rooms[position].capacity if position in self._rooms else 0
@@ -127,7 +127,9 @@ class SparseRows:
             return rows, grad.to_dense()
         self._why_dense.pop(position, None)
         self._rooms[position] = Room(position, capacity, use.needs_positions)
-        return rows, values.new_zeros(capacity, *grad.shape[1:]).index_add_(0, places, values)
+        # In 16 bits, any other way to add repeated rows up would round otherwise than the dense gradient does.
+        compact = torch.sparse_coo_tensor(places[None], values, (capacity, *grad.shape[1:]), check_invariants=False)
+        return rows, compact.to_dense()
 
     def _use(self, resolved: ResolvedChain, inputs: tuple[str, ...], member: TrackedParam) -> compiler.RowUse:
         key = resolved, member.param.position

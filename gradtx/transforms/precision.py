@@ -114,11 +114,12 @@ def _to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _to_float16(value: Tensor, noise: Tensor) -> Tensor:
-    """As a float32 number that float16 holds exactly."""
+    """The result is float32."""
     places = _to_last_places(value, value, torch.float16)
     below = places.floor()
     goes_up = (places - below) * 65536 > noise + 0.5
-    return _from_last_places(torch.where(goes_up, below + 1, below), value, torch.float16)
+    rounded = _from_last_places(torch.where(goes_up, below + 1, below), value, torch.float16)
+    return torch.where(value.abs() < torch.finfo(torch.float16).max, rounded, value)  # Noise must not reach infinity.
 
 
 def _last_place_bits(weight: Tensor, dtype: torch.dtype) -> Tensor:

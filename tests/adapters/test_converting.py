@@ -77,6 +77,18 @@ def test_a_run_in_float32_goes_on_in_few_bits_and_back():
     assert_goes_on_alike(wide, moved(narrow, None, torch.float32))
 
 
+@pytest.mark.parametrize("dtypes", [(None, torch.int8), (torch.int8, None)], ids=str)
+def test_a_checkpoint_with_evaluation_weights_keeps_its_true_training_weights(dtypes):
+    saved, loaded = (gx.chain(gx.adamw(0.1, state_dtype=dtype), gx.average_weights(0.9)) for dtype in dtypes)
+    first = Run(saved, random_tree(0, torch.bfloat16, SHAPES), compile=False).train(range(1, 6))
+    expected = first.opt.float32_weights()
+    first.opt.eval()
+    second = Run(loaded, first.params, compile=False)
+    second.opt.load_state_dict(first.opt.state_dict(), convert_dtypes=True)
+    second.opt.train()
+    assert_close(second.opt.float32_weights(), expected, rtol=2**-15, atol=1e-9)
+
+
 @pytest.mark.parametrize("damage", [lambda state: state.pop("exp_avg_scale"), lambda state: state.update(exp_avg=3)])
 def test_a_damaged_checkpoint_is_refused_when_converting(damage):
     checkpoint = run_in(torch.int8).train([0]).opt.state_dict()

@@ -48,7 +48,8 @@ def inside(net, tx=None, compile=False):
 
 
 def take_step(net, opt, step):
-    opt.zero_grad()
+    if not opt._in_backward:
+        opt.zero_grad()
     loss = net(step) + 1e4 * (step == 4)
     if opt._in_backward or opt.inputs:
         opt.observe(loss=loss)
@@ -73,6 +74,12 @@ def assert_as_a_plain_step(make_net, tx, compile=False, steps=7):
         assert_close(dict(opt.metrics), dict(plain.metrics), rtol=1e-6, atol=1e-9)
         assert alive == 0
     return opt
+
+
+def assert_goes_on_as_if_new(net, opt):
+    take_step(net, opt, 0)
+    take_step(new := Net(), new_opt := inside(new, opt.tx), 0)
+    assert_same_bits(everything(net, opt), everything(new, new_opt))
 
 
 def test_guards_clips_masks_schedules_and_metrics_give_a_plain_steps_bits(compile):
@@ -182,7 +189,7 @@ def test_a_scaler_a_missing_loss_and_evaluation_weights_are_refused_before_anyth
         net(0).backward()
     opt.train()
     assert_same_bits(everything(net, opt), before)
-    assert take_step(net, opt, 0) == 0
+    assert_goes_on_as_if_new(net, opt)
 
 
 def test_a_backward_that_fails_midway_is_not_taken_for_a_step():
@@ -197,7 +204,30 @@ def test_a_backward_that_fails_midway_is_not_taken_for_a_step():
         with pytest.raises(RuntimeError, match=r"backward failed.*Load a checkpoint"):
             later()
     opt.load_state_dict(saved)
-    assert take_step(net, opt, 0) == 0
+    net.load_state_dict(Net().state_dict())
+    assert_goes_on_as_if_new(net, opt)
+
+
+def test_a_backward_that_fails_before_any_write_can_be_tried_again():
+    opt = inside(net := Net(), stack())
+    handle = net.layers[10][0].weight.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        take_step(net, opt, 1)
+    handle.remove()
+    assert_goes_on_as_if_new(net, opt)
+
+
+def test_a_second_backward_is_refused_when_all_gradients_come_from_reentrant_checkpoints():
+    nets = [Net(wrap=True) for _ in "ab"]
+    opts = [inside(net.layers) for net in nets]
+    for net, opt in zip(nets, opts, strict=True):
+        take_step(net, opt, 0)
+        net(0).backward()
+    with pytest.raises(RuntimeError, match="second backward"):
+        nets[0](0).backward()
+    for opt in opts:
+        opt.step()
+    assert_same_bits(*map(everything, nets, opts))
 
 
 def test_a_hyperparameter_that_changes_too_late_is_reported():
@@ -260,3 +290,5 @@ def test_a_newer_optimizer_takes_the_parameters_over():
     assert_same_bits(everything(net, newer), everything(expected, other))
     with pytest.raises(RuntimeError, match="newer optimizer"):
         older.step()
+    with pytest.warns(UserWarning, match="still steps these parameters"):
+        gx.Optimizer(net.parameters(), gx.sgd(0.1))

@@ -19,9 +19,9 @@ def masked(*transforms):
 
 def sparse(seed, count, like):
     generator = torch.Generator().manual_seed(seed)
-    rows = torch.randint(len(like) // 4, (count,), generator=generator).repeat(2)[: count + count // 2]
-    # They add up exactly, so that the order of repeated rows cannot show.
-    values = torch.randint(-8, 8, (len(rows), *like.shape[1:]), generator=generator) / 8
+    rows = torch.randint(len(like) // 4, (count,), generator=generator)
+    rows = torch.cat([rows, rows[:3].repeat(5)])
+    values = torch.randn(len(rows), *like.shape[1:], generator=generator)
     return torch.sparse_coo_tensor(rows[None], values.to(like.dtype), like.shape, check_invariants=True)
 
 
@@ -77,9 +77,10 @@ def test_a_users_rule_sees_the_whole_size_and_the_true_positions():
         (masked(gx.scale_by_param_rms(), gx.sgd(0.1)), "a sum or a maximum"),
         (masked(gx.sgd(0.1), gx.average_weights()), "'average' of average_weights"),
         (masked(gx.adafactor()), "'exp_avg_sq_row'"),
+        (gx.per_tensor("mine", lambda state, grad, param: ((grad / grad).nan_to_num(1.0), state)), "the parameter"),
         (masked(gx.orthogonalize()), "orthogonalize runs through torch"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_chain_that_needs_every_row_stays_dense_and_says_why(tx, why):
     by_rows, dense = both_ways(tx, counts=(20, 20), compile=False, shapes={"table": (2000, 12)})

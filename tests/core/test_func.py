@@ -167,3 +167,9 @@ def test_hypergradients_stay_finite_at_zero_gradients(name, direction):
     )
     assert all(each.isfinite().all() for each in (*by_params.values(), by_scale))
     assert by_params["a.weight"].abs().sum() > 0
+
+
+def test_8_bit_state_runs_under_compile():
+    tx, params = gx.adamw(0.1, state_dtype=torch.int8), torch.randn(64, 70)
+    arguments = tx(tx.init(params), torch.randn(64, 70), params)[1], torch.randn(64, 70), params
+    assert_close(torch.compile(tx, fullgraph=True, backend="aot_eager")(*arguments), tx(*arguments))

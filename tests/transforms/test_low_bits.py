@@ -126,6 +126,8 @@ def test_stochastic_rounding_takes_a_neighbour_and_is_right_on_average(dtype):
         moved = gx.apply_updates(params, updates).double()
         assert len(moved.unique()) == (2 if move else 1)
         assert (moved - start).mean().item() == pytest.approx(move, rel=0.1)
+    params = torch.full((1000,), torch.finfo(dtype).max, dtype=dtype)
+    assert gx.apply_updates(params, tx(tx.init(params), params.float() * 1e-4, params)[0]).isfinite().all()
     assert [entry.shape for entry in state["stochastic_round"]["params"]["param"].values()] == [()]
 
 

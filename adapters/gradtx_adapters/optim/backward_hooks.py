@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 from torch.utils.hooks import RemovableHandle
 
+from gradtx.torch_internals import accumulation_hooks
+
 
 class Hooks:
     """They hold the method that they call weakly, and go when its object does."""
@@ -26,8 +28,8 @@ class Hooks:
             known = self._handles.get(id(param))
             if (known and known.hooks_dict_ref()) or not param.requires_grad or is_uninitialized(param):
                 continue
-            handle = self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._hook)
-            for other in list(handle.hooks_dict_ref().values()):
+            self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._hook)
+            for other in accumulation_hooks(param):
                 if isinstance(other, _Hook) and other is not self._hook and (older := other.hooks()):
                     older.is_displaced = True
                     _remove(older._handles)
@@ -45,6 +47,10 @@ class _Hook:
 def _remove(handles: dict[int, RemovableHandle]) -> None:
     while handles:
         handles.popitem()[1].remove()
+
+
+def has_hook(param: Tensor) -> bool:
+    return any(isinstance(hook, _Hook) for hook in accumulation_hooks(param))
 
 
 def is_in_nested_backward() -> bool:

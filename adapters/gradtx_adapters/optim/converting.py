@@ -15,6 +15,7 @@ from gradtx.tensors.sharding import Shards, is_dtensor, local
 from gradtx.transforms import formats, precision
 from gradtx_adapters.optim.entries import KeptEntry, encode_like, kept_by
 from gradtx_adapters.optim.refusing import check_entry
+from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
 _SCALE = "scale"
 # What only a run in 16 bits keeps, to round its weights and its state.
@@ -67,6 +68,8 @@ class Converter:
             # Starting the noise over would repeat it, which does no harm, but a resume would not be exact.
             if NOISE_COUNT in keys and (key := _key_in(saved, placed, NOISE_COUNT)):
                 loaded[keys[NOISE_COUNT]] = saved[key]
+        if isinstance(weights := left.get(TRAIN_WEIGHTS), Tensor) and weights.is_floating_point():
+            left[TRAIN_WEIGHTS] = weights.to(self._param.dtype)
         return loaded | {key: entry for key, entry in left.items() if key.rpartition(".")[2] not in _FOR_ROUNDING}
 
     def encoded(self, placed: PlacedStage, values: Entries) -> dict[str, Tensor]:
@@ -97,13 +100,18 @@ class Converter:
         remainders = {each.entry: each for each in placed.stage.remainders}
         for source in remainders.values():
             if key := _key_in(saved, placed, source.entry):
-                entry, weight = self._take(saved, key, self._param.shape), local(self._param)
-                part = local(self._shards.distribute(entry) if self._shards else entry).to(weight.device)
+                # After eval() the parameter holds other weights than the remainder belongs to.
+                swapped = self._take(dict(saved), TRAIN_WEIGHTS, self._param.shape) if TRAIN_WEIGHTS in saved else None
+                weight = self._own_part(self._param if swapped is None else swapped)
+                part = self._own_part(self._take(saved, key, self._param.shape))
                 part = formats.INT8_FRACTION.decode(part) if part.dtype == torch.int8 else part.float()
                 if source.entry != name:
                     part = remainders[name].write(source.read(part, weight, weight.dtype), weight, weight.dtype)
                 return {name: self._shards.join(part) if self._shards else part}
         return {}
+
+    def _own_part(self, tensor: Tensor) -> Tensor:
+        return local(self._shards.distribute(tensor) if self._shards else tensor).to(self._param.device)
 
     def _take(self, saved: dict[str, Any], key: str, shape: tuple[int, ...]) -> Tensor:
         return check_entry(saved.pop(key, None), f"{key} of {self._name!r}", shape, self._param.device).detach()

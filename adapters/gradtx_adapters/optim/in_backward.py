@@ -81,6 +81,7 @@ class InBackward:
             self._is_reentrant = has_reentrant_checkpoint(loss)
 
     def require_closed(self, what: str) -> None:
+        self._drop_failed_step()
         if self.open:
             raise RuntimeError(f"{what} comes after a backward whose step has not ended. {_SECOND_BACKWARD}")
 
@@ -103,11 +104,10 @@ class InBackward:
         """Step the parameters that backward has not, and write the shared state and the metrics."""
         if self.hooks.is_displaced:
             raise RuntimeError("A newer optimizer with in_backward=True has taken over this one's parameters.")
+        self._drop_failed_step()
         step = self.open or self._open()
         start = step.start
         with self._changing(step), signals_deferred():
-            if step.is_running and step.reports:
-                self._fail("backward failed, and only some parameters were stepped")
             if any(start.params[each].grad is not None for each in step.stepped):
                 self._fail("a parameter got a gradient after it was stepped, as under DDP or in a second backward")
             self._sort([each for each in range(len(start.params)) if each not in self._portion_of])
@@ -130,22 +130,28 @@ class InBackward:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _arrived(self, param: Tensor) -> None:
-        step, is_nested = self.open or self._open(), is_in_nested_backward()
-        position, backward = step.positions.get(id(param)), torch_internals.current_backward()
-        if position is None:
-            return
+        backward, is_nested = torch_internals.current_backward(), is_in_nested_backward()
         is_outermost = not is_nested and backward >= 0
-        has_ended = step.backward is not None and not step.is_running
-        if has_ended or (is_outermost and step.backward not in (None, backward)):
-            param.grad = None  # So that step() can still end the first one's step.
-            raise RuntimeError(
-                f"A second backward came before step(), and nothing of it was applied. {_SECOND_BACKWARD}"
-            )
+        try:
+            if is_outermost:
+                self._drop_failed_step(keeping=param)
+            step = self.open or self._open()
+            position = step.positions.get(id(param))
+            if position is None:
+                return
+            if self._has_ended(step, position):
+                raise RuntimeError(
+                    f"A second backward came before step(), and nothing of it was applied. {_SECOND_BACKWARD}"
+                )
+        except BaseException:
+            param.grad = None  # The loop needs no zero_grad(), so a later step would apply it.
+            raise
         if is_outermost and step.backward is None:
             step.backward, step.is_running = backward, True
             torch_internals.at_end_of_backward(partial(self._backward_ended, step))
         name = step.start.parameters.tracked[position].name
         with self._changing(step):
+            step.arrivals[position] += 1
             if position in step.stepped:
                 self._fail(
                     f"more of the gradient of {name!r} came after it was stepped. Call step() after each backward, and "
@@ -153,9 +159,28 @@ class InBackward:
                 )
             if param.is_cuda:
                 step.streams.add(torch.cuda.current_stream(param.device))
-            step.arrivals[position] += 1
             if step.arrivals[position] == self._arrivals.get(name, 0 if is_nested or self._is_reentrant else 1):
                 self._take(step, position)
+
+    def _has_ended(self, step: _OpenStep, position: int) -> bool:
+        """Whether the backward that opened the step has. If it had only nested passes, its gradients must tell."""
+        if step.backward is not None:
+            return not step.is_running
+        return position in step.stepped and step.arrivals.total() == sum(self._arrivals.values())
+
+    def _drop_failed_step(self, keeping: Tensor | None = None) -> None:
+        """A backward that raises never reports its end."""
+        step, current = self.open, torch_internals.current_backward()
+        if step and step.is_running and current != step.backward and not is_in_nested_backward():
+            if step.reports:
+                self._fail("backward failed, and only some parameters were stepped")
+            self._drop(keeping)
+
+    def _drop(self, keeping: Tensor | None = None) -> None:
+        step, self.open = self.open, None
+        for param in (step.start.params[each] for each in step.arrivals) if step else ():
+            if param is not keeping:
+                param.grad = None
 
     def _take(self, step: _OpenStep, position: int) -> None:
         step.ready[position] = None
@@ -245,7 +270,7 @@ class InBackward:
         except BaseException:
             if self.open and (step.reports or any(each.stepper.is_damaged for each in self.portions)):
                 self.give_up("a step inside backward failed midway")
-            self.open = None
+            self._drop()
             raise
 
     def give_up(self, reason: str) -> None:
@@ -254,7 +279,8 @@ class InBackward:
 
     def reset(self) -> None:
         """Forget the step that is open, and whatever it has left in the portions."""
-        self.open, self._parameters, self._last = None, None, self._new_portion(self._last.resolved, [])
+        self._drop()
+        self._parameters, self._last = None, self._new_portion(self._last.resolved, [])
 
     def _fail(self, reason: str) -> NoReturn:
         self.give_up(reason)

@@ -23,6 +23,7 @@ from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import whole
 from gradtx.transforms import precision
 from gradtx_adapters.optim import checkpoints, groups, swapping, true_weights
+from gradtx_adapters.optim.backward_hooks import has_hook
 from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared, is_scaler_in_use
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.in_backward import InBackward
@@ -122,6 +123,9 @@ class Optimizer(torch.optim.Optimizer):
     def _attach_hooks(self) -> None:
         if self._backward:
             self._backward.hooks.attach(groups.parameters(self.param_groups))
+        elif any(map(has_hook, groups.parameters(self.param_groups))):
+            message = "An optimizer with in_backward=True still steps these parameters, and takes their gradients."
+            warnings.warn(f"{message} Delete it and its scheduler, and call gc.collect().", stacklevel=3)
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
@@ -172,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
             del self.param_groups[count:]
             raise
         self._tracker.may_lack_state = True
-        if OWN_KEY in self.param_groups[0]:  # Not while the constructor may still refuse.
+        if self._backward and OWN_KEY in self.param_groups[0]:  # Not while the constructor may still refuse.
             self._attach_hooks()
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
@@ -198,7 +202,8 @@ class Optimizer(torch.optim.Optimizer):
         for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
         for name, value in self._resolved.split_keywords(inputs).items():
-            total, count = self._observed.get(name, (0.0, 0))
+            # Inside backward a step has one loss, so an earlier one is that of a backward that failed.
+            total, count = (0.0, 0) if self._backward else self._observed.get(name, (0.0, 0))
             value = _scalar(value)
             self._observed[name] = (
                 total + (wide_scalar(value, value.device) if isinstance(value, Tensor) else value),

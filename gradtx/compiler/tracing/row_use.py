@@ -61,6 +61,8 @@ def _without_gradient(node: Node, args: list[Node]) -> Node:
             return zero if args[1].equals(0) and args[2].equals(0) else graph.where(*args)
         case kinds.Elementwise(op=Op.COPY):
             return args[0]
+        case kinds.Elementwise(op=op) if all(isinstance(arg, Constant) for arg in args):
+            return graph.apply(op, *args)
         case kinds.Elementwise(op=op):
             if (op is Op.MUL and args[1].equals(0)) or (op in (Op.MUL, Op.DIV) and args[0].equals(0)):
                 return zero
