@@ -28,6 +28,7 @@ REASONS = "|".join(
         "whole power other than 1 to 4",
         "a number that they cannot hold",
         "shifts booleans",
+        "views booleans as bytes",
         "takes the positions",
         "round with decimals",
     ]

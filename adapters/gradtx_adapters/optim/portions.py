@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
-from gradtx.execution.metrics import Metrics
+from gradtx.execution.metrics import MetricLister, Metrics
 from gradtx.execution.stepper import Stepper
 from gradtx.tensors.parameters import ParameterSet
 from gradtx_adapters.optim.entries import EntryMaker
@@ -31,7 +31,7 @@ class Portion:
         self.resolved, self.members, self.stepper = resolved, sorted(members), Stepper(compile, None, None)
         self.metric_names: list[str] = []  # From the first run on.
         self._tracker = ParamTracker(resolved, compile is not False, maker)
-        self._order: tuple[dict[str, int], Tensor] | None = None
+        self._listed = MetricLister()
 
     def run(self, start: Start, more_inputs: dict[str, Tensor]) -> Tensor:
         """Step the members, and give the metrics in the order of their names."""
@@ -42,11 +42,8 @@ class Portion:
         self.stepper.step(self.resolved, parameters, tensors, start.numbers, inputs, on_write=lambda: None)
         metrics = self.stepper.metrics
         assert metrics is not None
-        if self._order is None or self._order[0] is not metrics._positions:
-            self.metric_names = list(metrics)
-            order = torch.tensor(list(metrics._positions.values()), dtype=torch.int64, device="cpu")
-            self._order = metrics._positions, order.to(parameters.device, non_blocking=True)
-        return metrics._values[self._order[1]]
+        self.metric_names = self.metric_names or list(metrics)
+        return self._listed(metrics)
 
     def _holdings(self, start: Start) -> Holdings:
         groups: list[Group] = [
