@@ -66,7 +66,7 @@ def special_values(dtype):
         large = [each for each in (2**24 + 1, 2**53 + 1, 123456789012345678) if each < info.max]
         sizes = [1, 2, 3, 7, 15, 16, 31, 32, 63, 64, 1000, *large, info.max]
         sizes = [size for size in sizes if size <= info.max]
-    return torch.tensor([0, *sizes, *(-size for size in sizes), info.min], dtype=dtype)
+        return torch.tensor([0, *sizes, *(-size for size in sizes), info.min], dtype=dtype)
     info = torch.finfo(dtype)
     small = [info.tiny * info.eps, info.tiny, 1e-4, 0.1, 0.5, 1 - info.eps]
     # Just where `exp`, a count and a square each run out of range or digits.
