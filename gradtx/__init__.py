@@ -3,6 +3,10 @@
 from typing import TYPE_CHECKING
 
 from gradtx import schedules
+from gradtx.config.reading import from_config
+from gradtx.config.registry import register
+from gradtx.config.shipped import register_shipped as _register_shipped
+from gradtx.config.writing import to_config
 from gradtx.core import (
     Codec,
     Entries,
@@ -28,6 +32,7 @@ from gradtx.core import (
     watch,
     within,
 )
+from gradtx.plotting import plot_run
 from gradtx.transforms.accumulation import accumulate
 from gradtx.transforms.adafactor import adafactor, scale_by_factored_rms, scale_by_relative_step
 from gradtx.transforms.adam import adamw, clip_by_update_rms, scale_by_adam, scale_by_rms, stable_adamw
@@ -86,6 +91,7 @@ __all__ = [
     "eval_params",
     "factory",
     "freeze",
+    "from_config",
     "in_eigenbasis",
     "kahan",
     "lion",
@@ -100,9 +106,11 @@ __all__ = [
     "orthogonalize",
     "partition",
     "per_tensor",
+    "plot_run",
     "record",
     "record_params",
     "record_state",
+    "register",
     "rms",
     "safe_sqrt",
     "scale_by_adam",
@@ -123,11 +131,14 @@ __all__ = [
     "stable_adamw",
     "stage",
     "stochastic_round",
+    "to_config",
     "trace",
     "watch",
     "with_state_dtype",
     "within",
 ]
+
+_register_shipped(globals())
 
 if not TYPE_CHECKING:
 

@@ -82,6 +82,7 @@ def _watch(accelerator: Accelerator, find_step: Callable[[], _Step | None]) -> N
 
     def keep_loss(loss: Tensor, **kwargs: Any) -> None:
         if step := find_step():
+            step.glue.follow_load(getattr(accelerator, "_schedulers", ()))
             step.glue.before_backward(loss)
             step.losses.append(loss.detach())
         backward(loss, **kwargs)

@@ -14,6 +14,7 @@ import gradtx as gx
 from gradtx.core.engine import Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
+from gradtx.transforms.scaling import ascend
 from gradtx_adapters.optim import groups
 from gradtx_adapters.optim.optimizer import Optimizer
 
@@ -27,10 +28,6 @@ def _when(condition: object, transform: gx.Transform) -> gx.Transform:
 def _refuse(name: str, value: bool, advice: str) -> None:
     if value:
         raise ValueError(f"{name}=True is not supported. {advice}")
-
-
-def _negate(state: gx.Entries, grad: Tensor, param: Tensor) -> gx.Output:
-    return gx.Output(-grad)
 
 
 class AdamW(Optimizer):
@@ -60,7 +57,7 @@ class AdamW(Optimizer):
     ) -> None:
         _refuse("differentiable", differentiable, "Differentiate through the pure gradtx.adamw instead.")
         tx = gx.chain(
-            _when(maximize, gx.per_tensor("negate", _negate)),
+            ascend(maximize),
             _when(selective_updates, gx.mask_zero_grads()),
             gx.scale_by_adam(betas, eps, amsgrad),
             gx.scale_by_lr(lr),
@@ -74,7 +71,8 @@ class MuonWithAdamW(Optimizer):
     """`gradtx.muon_with_adamw` as a class. It takes the model, not its parameters, to tell its layers apart."""
 
     def __init__(self, model: torch.nn.Module, lr: Scalar = 1e-3, weight_decay: float = 0.1, **options: Any) -> None:
-        own = {key: options.pop(key) for key in ("compile", "kahan", "replica_group", "shard_group") if key in options}
+        for_optimizer = ("compile", "kahan", "replica_group", "shard_group", "in_backward", "strict_loading")
+        own = {key: options.pop(key) for key in for_optimizer if key in options}
         tx = gx.muon_with_adamw(model, lr, weight_decay, **options)
         super().__init__(model.named_parameters(), tx, **own)
 
@@ -154,13 +152,13 @@ class Adafactor(Optimizer):
 
 
 class _SkipStepOptimizer(Optimizer):
-    """OLMo-core's interface to `skip_on_spike`. As there, the gradient norm is watched only if it is set."""
+    """OLMo-core's interface to a chain with a guard."""
 
     _PICKLED = (*Optimizer._PICKLED, "_latest")
 
-    def __init__(self, params: ParamsT, rule: gx.Transform, window: int, sigma: float, options: dict[str, Any]) -> None:
+    def __init__(self, params: ParamsT, tx: Any, **options: Any) -> None:
         self._latest: dict[str, Scalar] = {}
-        super().__init__(params, gx.chain(gx.skip_on_spike(window, sigma, measure_norm=False), rule), **options)
+        super().__init__(params, tx, **options)
 
     @property
     def latest_loss(self) -> Scalar | None:
@@ -201,8 +199,14 @@ class _SkipStepOptimizer(Optimizer):
         return 1 - step.metrics["skipped"].float()
 
     def _replace(self, name: str, value: Scalar) -> None:
-        self._observe_anew(name, value)
+        if name in self.inputs or (name == "loss" and self._in_backward):
+            self._observe_anew(name, value)
         self._latest[name] = value.detach() if isinstance(value, Tensor) else value
+
+
+def _guarded(rule: gx.Transform, window: int, sigma: float) -> gx.Transform:
+    """As in OLMo-core, the gradient norm is watched only if it is set."""
+    return gx.chain(gx.skip_on_spike(window, sigma, measure_norm=False), rule)
 
 
 class SkipStepAdamW(_SkipStepOptimizer):
@@ -226,7 +230,7 @@ class SkipStepAdamW(_SkipStepOptimizer):
         if not step_increment_bugfix:
             raise ValueError("step_increment_bugfix=False is not supported: the step count always advances.")
         rule = gx.adamw(lr, betas, eps, weight_decay, state_dtype=dtype)
-        super().__init__(params, rule, rolling_interval_length, sigma_factor, options)
+        super().__init__(params, _guarded(rule, rolling_interval_length, sigma_factor), **options)
 
 
 class SkipStepLion(_SkipStepOptimizer):
@@ -242,4 +246,5 @@ class SkipStepLion(_SkipStepOptimizer):
         sigma_factor: float = 6,
         **options: Any,
     ) -> None:
-        super().__init__(params, gx.lion(lr, betas, weight_decay), rolling_interval_length, sigma_factor, options)
+        rule = gx.lion(lr, betas, weight_decay)
+        super().__init__(params, _guarded(rule, rolling_interval_length, sigma_factor), **options)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
-from gradtx.torch_internals import set_unscales
+from gradtx_adapters.optim.loaded import LoadReport
 from gradtx_adapters.optim.optimizer import Optimizer
 
 PREFIX = "optim/"
@@ -34,7 +35,7 @@ def require(optimizer: Any) -> Optimizer:
 
 
 class SkipCounter:
-    """A hook that counts steps, and warns of a long run of skips. It must not hold the optimizer, which holds it."""
+    """Counts steps, logs skips, and warns of a long run of them. It must not hold the optimizer, which holds it."""
 
     def __init__(self, patience: int) -> None:
         check_count("patience", patience, 1)
@@ -47,11 +48,13 @@ class SkipCounter:
         self._run = run = (self._run + 1) * optimizer.metrics["skipped"]
         self._longest_run = run if self._longest_run is None else torch.maximum(run, self._longest_run)
         if self.steps % self.patience == 0:
-            self.check()
+            self.check(optimizer)
 
-    def check(self) -> None:
+    def check(self, optimizer: Optimizer) -> None:
         """It waits for the device, so it runs only now and then."""
         longest, self._longest_run = self._longest_run, None
+        if longest is not None and longest > 0:
+            optimizer._log_skips()
         if longest is not None and longest >= self.patience:
             warnings.warn(
                 f"The optimizer skipped {int(longest)} steps in a row, so the model is not learning. Look for NaN "
@@ -65,9 +68,10 @@ class Glue:
 
     def __init__(self, optimizer: Optimizer, names: Iterable[tuple[str, Tensor]], prefix: str, patience: int) -> None:
         self.optimizer, self.prefix, self.counter = optimizer, prefix, SkipCounter(patience)
+        self._followed: LoadReport | None = None
         optimizer.name_parameters(names)
         # Each step's loss replaces the last one's, so the framework's own unscaling and clipping can stay.
-        set_unscales(optimizer, optimizer._in_backward)
+        optimizer._choose_unscaling(gets_fresh_inputs=True)
         self._hook = optimizer.register_step_post_hook(self.counter)
 
     def check_accumulation(self, microbatches: int) -> None:
@@ -76,6 +80,24 @@ class Glue:
                 "in_backward=True steps in every backward, so the framework cannot add up microbatches. Set its "
                 "accumulation to 1, and put gradtx.accumulate(k) first in the chain."
             )
+
+    def follow_load(self, schedulers: Iterable[Any]) -> None:
+        """A scheduler's own checkpoint has the old rates, which would override those that a load has left new."""
+        report, groups = self.optimizer.last_load, self.optimizer.param_groups
+        if report is None or report is self._followed:
+            return
+        self._followed, started = report, set(report.started)
+        for scheduler in (getattr(each, "scheduler", each) for each in schedulers):
+            if unwrap(getattr(scheduler, "optimizer", None)) is not self.optimizer or not hasattr(
+                scheduler, "base_lrs"
+            ):
+                continue
+            scheduler.base_lrs = [group.get("initial_lr", group["lr"]) for group in groups]
+            for index, function in enumerate(
+                getattr(scheduler, "lr_lambdas", ()) if isinstance(scheduler, LambdaLR) else ()
+            ):
+                if f"group {index}: lr" in started:
+                    groups[index]["lr"] = scheduler.base_lrs[index] * function(scheduler.last_epoch)
 
     def before_backward(self, loss: Tensor) -> None:
         if self.optimizer._in_backward:
@@ -89,7 +111,7 @@ class Glue:
         microbatch_losses.clear()
 
     def metrics(self) -> dict[str, float]:
-        self.counter.check()
+        self.counter.check(self.optimizer)
         return {self.prefix + name: value for name, value in self.optimizer.metrics.as_floats().items()}
 
     def warn_of_clipping(self, how_to_stop: str) -> None:
@@ -103,6 +125,6 @@ class Glue:
             )
 
     def close(self) -> None:
-        self.counter.check()
+        self.counter.check(self.optimizer)
         self._hook.remove()
-        set_unscales(self.optimizer, bool(self.optimizer.inputs) or self.optimizer._in_backward)
+        self.optimizer._choose_unscaling(gets_fresh_inputs=False)

@@ -41,6 +41,7 @@ class GradtxCallback(Callback):
         # Checkpoints are often saved during validation, with the evaluation weights swapped in.
         for glue in self._glues:
             glue.optimizer.train()
+            glue.follow_load(trainer.lr_scheduler_configs)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         for glue in self._glues:

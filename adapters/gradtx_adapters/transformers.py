@@ -1,17 +1,24 @@
 """Glue for Hugging Face's `Trainer`."""
 
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from transformers import Trainer, TrainerCallback
 
 from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require, unwrap
+from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
 __all__ = ["attach"]
 
 
 def attach(trainer: Trainer, *, prefix: str = PREFIX, patience: int = PATIENCE) -> None:
     """Give the trainer's gradtx optimizer each step's loss and the parameters' names, and log its metrics.
+
+    If the chain has evaluation weights, those are what `save_model` and every checkpoint save as the model.
 
     Args:
         trainer: It has, or will create, a gradtx optimizer.
@@ -20,6 +27,43 @@ def attach(trainer: Trainer, *, prefix: str = PREFIX, patience: int = PATIENCE) 
     """
     if not any(isinstance(callback, _Callback) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(_Callback(trainer, prefix, patience))
+        _save_evaluation_weights(trainer)
+
+
+def _save_evaluation_weights(trainer: Any) -> None:
+    def in_eval(method: Callable[..., Any], swaps_back: bool) -> Callable[..., Any]:
+        @wraps(method)
+        def swapped(*args: Any, **kwargs: Any) -> Any:
+            optimizer = unwrap(trainer.optimizer)
+            if optimizer is None or optimizer._header["mode"] == "eval":
+                return method(*args, **kwargs)
+            optimizer.eval()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                if swaps_back:
+                    optimizer.train()
+
+        return swapped
+
+    def load_in_saved_mode(checkpoint: str | None) -> None:
+        if (optimizer := unwrap(trainer.optimizer)) and checkpoint and _has_training_weights(Path(checkpoint)):
+            optimizer.eval()  # A distributed checkpoint loads only the entries that it finds.
+        load(checkpoint)
+
+    # The optimizer is saved inside the swap too, so that its checkpoint holds the training weights.
+    trainer._save_checkpoint = in_eval(trainer._save_checkpoint, swaps_back=True)
+    trainer.save_model = in_eval(trainer.save_model, swaps_back=True)
+    # The best model is made of evaluation weights, which a later swap must not replace by the last ones.
+    trainer._load_best_model = in_eval(trainer._load_best_model, swaps_back=False)
+    load, trainer._load_optimizer_and_scheduler = trainer._load_optimizer_and_scheduler, load_in_saved_mode
+
+
+def _has_training_weights(checkpoint: Path) -> bool:
+    """Whether it has a distributed checkpoint of the optimizer that was saved after `eval()`."""
+    folders = (each.parent for each in checkpoint.glob("optimizer*/.metadata"))
+    keys = (key for each in folders for key in FileSystemReader(each).read_metadata().state_dict_metadata)
+    return any(key.endswith(f".{TRAIN_WEIGHTS}") for key in keys)
 
 
 class _Callback(TrainerCallback):
@@ -61,6 +105,7 @@ class _Callback(TrainerCallback):
         self.on_train_end()
         optimizer = require(self.trainer.optimizer)
         self.glue = Glue(optimizer, self.trainer.model.named_parameters(), self.prefix, self.patience)
+        self.glue.follow_load([self.trainer.lr_scheduler])
         self.glue.check_accumulation(args.gradient_accumulation_steps)
         if args.max_grad_norm:
             self.glue.warn_of_clipping("Set max_grad_norm=0 in the TrainingArguments")

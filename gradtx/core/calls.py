@@ -49,12 +49,19 @@ def factory(build: Callable[P, B]) -> Callable[P, B]:
     @functools.wraps(build)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> B:
         built = build(*args, **kwargs)
+        if not isinstance(built, Built):
+            return built
         # `build` may have returned one of its arguments, which must keep its own call.
         named = object.__new__(type(built))
         vars(named).update(vars(built), call=Call(recorded, args, kwargs))
         return named
 
+    vars(recorded)["_is_factory"] = recorded  # Not True, which another decorator's `wraps` would copy.
     return recorded
+
+
+def is_factory(function: object) -> bool:
+    return getattr(function, "_is_factory", None) is function
 
 
 def _show(value: object) -> str:

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.core import totals
+from gradtx.core import reporting, totals
 from gradtx.core.entries import Coding, DecodedBlocks, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.placing import PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
-from gradtx.core.resolving import RATE, ResolvedChain, schedule_metric
+from gradtx.core.resolving import CHAIN, RATE, ResolvedChain, schedule_metric
 from gradtx.core.rules import Entries, Rule
 
 State: TypeAlias = dict[str, Entries]  # By stage.
@@ -37,6 +37,10 @@ class StepHooks:
             return not condition
         except RuntimeError:  # Under vmap a tensor has no one value.
             return False
+
+    def is_number(self, value: object) -> bool:
+        """Whether a metric can show it."""
+        return isinstance(value, Tensor) and value.ndim == 0
 
     def invoke(self, invocation: Invocation, own: "ParamInFlight | None") -> Result:
         return invocation.run()
@@ -71,6 +75,7 @@ class ParamInFlight:
     outer_masks: list[Condition] = field(default_factory=list)  # They wait while the update is in another basis.
     offers: Entries = field(default_factory=dict)
     metrics: Entries = field(default_factory=dict)  # By template.
+    lr: Tensor | None = None  # The last rate that a rule took or reported.
     sealed_by: str | None = None
     decoded: DecodedBlocks | None = None  # Of the stage that is running.
 
@@ -97,7 +102,11 @@ class Step:
     """Runs a chain once. Afterwards the params, `shared` and `metrics` hold the results."""
 
     def __init__(
-        self, hooks: StepHooks, device: torch.device, shared: State, hyperparameters: HyperparameterValues
+        self,
+        hooks: StepHooks,
+        device: torch.device,
+        shared: Mapping[str, Entries],
+        hyperparameters: HyperparameterValues,
     ) -> None:
         self.hooks, self.device, self.shared, self.hyperparameters = hooks, device, dict(shared), hyperparameters
         self.metrics: Entries = {}
@@ -116,6 +125,7 @@ class Step:
             own.state = dict(own.state)
             if own.update is not None:
                 own.update = own.update.to(working_dtype(own.param.dtype))
+        self._resolved, self._keeps_record = resolved, "steps" in self.shared.get(CHAIN, {})
         self._portion, self._part_names, shared = resolved.portion, list(resolved.parts), dict(self.shared)
         self._parts = {name: inputs[name] for name in resolved.parts if self._portion == "last"}
         scope = _Scope(params, dict(inputs), {})
@@ -126,12 +136,26 @@ class Step:
             self._run_steps([step], scope)
         for own in params:
             if own.update is not None:
-                is_open = _both(_on(scope.open, own), _both(own.present, own.mask))
+                moves = _both(_on(scope.open, own), own.present)
+                if own.lr is not None:
+                    own.metrics[reporting.RATE_OF] = _or_else(moves, own.lr, 0.0)
                 # Adding -0.0 keeps every number's bits. Adding 0.0 would flip a parameter that is -0.0.
-                own.update = _or_else(is_open, own.update, -0.0)
+                own.update = _or_else(_both(moves, own.mask), own.update, -0.0)
         self.metrics["skipped"] = wide_scalar(self._skipped, self.device)
         if self._portion == "early":
             self.shared, self.metrics = shared, self._parts
+        elif CHAIN in self.shared:
+            self._count(self.shared[CHAIN])
+
+    def _count(self, old: Entries) -> None:
+        self.shared[CHAIN] = new = {"skips": old["skips"] + self._skipped}
+        counts = {reporting.SKIPS: new["skips"]}
+        if self._keeps_record:
+            steps = new["steps"] = old["steps"] + 1
+            counts[reporting.STEP_HIGH] = steps >> reporting.LOW_BITS
+            counts[reporting.STEP_LOW] = steps & (2**reporting.LOW_BITS - 1)
+            counts[reporting.NEXT_ROW] = old["skips"] % (reporting.KEPT_SKIPS + 1)
+        self.metrics.update({name: wide_scalar(count, self.device) for name, count in counts.items()})
 
     def named_metrics(self, params: list[ParamInFlight]) -> Entries:
         """All the metrics of the step. One that is missing, for want of a gradient, is 0."""
@@ -175,7 +199,7 @@ class Step:
                         own.encode_blocks(placed)
                 self._total(placed, rule, scope, results)
             else:
-                self._run_once(placed, rule, scope)
+                self._run_once(placed, rule, scope, self._resolved.guards.get((placed.name, position - 1)))
         if placed.counts:
             shared = self.shared[placed.name]
             self.shared[placed.name] = self._held(
@@ -188,7 +212,7 @@ class Step:
         count = self._period_counts[placed.counter]
         return (count >= rule.start) & (count % rule.every == rule.start % rule.every)
 
-    def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope) -> None:
+    def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope, guard: reporting.Guard | None) -> None:
         state = self.shared.get(placed.name, {})
         inputs = {name: scope.inputs[name] for name in placed.later_inputs if name in scope.inputs}
         available = {**scope.inputs, **scope.offers, "inputs": inputs}
@@ -202,11 +226,21 @@ class Step:
             raise ValueError(f"To replace an input inside backward, after a total, {placed.name} must take `inputs`.")
         scope.inputs.update(result.inputs)
         if result.open is not None:
-            if rule.gate == "skip":
+            if guard:
                 # A guard behind a closed gate decides nothing.
-                self._skipped = self._skipped | (~result.open if scope.open is None else scope.open & ~result.open)
+                self._note_skip(guard, ~result.open if scope.open is None else scope.open & ~result.open, keywords)
             scope.open = _both(scope.open, result.open)
             scope.own_gates = _both(scope.own_gates, result.open)
+
+    def _note_skip(self, guard: reporting.Guard, trips: Tensor, keywords: dict[str, Any]) -> None:
+        self._skipped = self._skipped | trips
+        if not self._keeps_record:
+            return
+        self.metrics[guard.tripped] = wide_scalar(trips, self.device)
+        for keyword, (value, is_given) in guard.watched.items():
+            if keyword in keywords and self.hooks.is_number(keywords[keyword]):
+                self.metrics[value] = wide_scalar(keywords[keyword], self.device)
+                self.metrics[is_given] = wide_scalar(1.0, self.device)
 
     def _run_on_tensor(
         self, placed: PlacedStage, rule: Rule, scope: _Scope, own: ParamInFlight, due: Condition
@@ -241,6 +275,8 @@ class Step:
             else:
                 own.state[placed.name] = held
         own.offers.update(result.offers)
+        if placed.name in self._resolved.with_rate:
+            own.lr = result.metrics.pop(reporting.APPLIED_LR, keywords.get("lr", own.lr))
         for name, value in result.metrics.items():
             own.metrics[placed.tensor_metrics[name]] = _or_else(present, value, 0.0)
         if due is not None and result.update is not None:
@@ -274,6 +310,10 @@ class Step:
     ) -> None:
         if not rule.totals:
             return
+        for name in rule.totals if self._keeps_record else ():
+            if template := self._resolved.guarded_norms.get((placed.name, name)):
+                for own, parts in measured:
+                    own.metrics[template] = parts[name]["squares"].sqrt()
         keys = [(name, part) for name, kind in rule.totals.items() for part in totals.PARTS[kind]]
         operations = [totals.operation(part) for _, part in keys]
         local = [

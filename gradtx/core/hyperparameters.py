@@ -24,6 +24,8 @@ class Schedule(Built):
         return self.function(count if isinstance(count, Tensor) else torch.tensor(count, dtype=torch.float64))
 
 
+LR_MULTIPLIER = "lr_multiplier"
+
 Scalar: TypeAlias = float | Tensor
 Hyperparameter: TypeAlias = float | Tensor | Schedule
 
@@ -57,6 +59,7 @@ class Bounded:
     value: Any
     interval: Interval
     length: int | None
+    is_implicit: bool = False
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -72,6 +75,14 @@ def within(value: Hyperparameter | Sequence[Hyperparameter], interval: str, leng
     """
     check_limit("The length of a hyperparameter", length or 0, MOST_VALUES)
     return Bounded(value, Interval(interval), length)
+
+
+def implicit(value: float, interval: str) -> Bounded:
+    """A hyperparameter that stands in a param group only if the user puts it there, and that may be a boolean.
+
+    A stage can gain one without breaking distributed checkpoints, which must have every key that the groups have.
+    """
+    return Bounded(float(value), Interval(interval), None, is_implicit=True)
 
 
 def is_numeric(value: object) -> bool:
@@ -93,6 +104,7 @@ class HyperparameterSpec:
         self.name = name
         self.interval: Interval = given.interval
         self.length: int | None = given.length
+        self.is_implicit: bool = given.is_implicit
         elements = self._elements(name, given.value)
         self.schedules = tuple(each if isinstance(each, Schedule) else None for each in elements)
         self.scheduled = any(self.schedules)
@@ -128,6 +140,8 @@ class HyperparameterSpec:
             return value
         if isinstance(value, Schedule):
             raise TypeError(f"{key} is a schedule. Give it to the transform; a group or a call takes a number.")
+        if self.is_implicit and isinstance(value, bool):
+            return float(value)
         # Comparing a float would make torch.compile specialise on it.
         return value if torch.compiler.is_compiling() else self.interval.check(key, value)
 
@@ -147,4 +161,13 @@ class PlacedHyperparameter:
             if key in call:
                 return self.spec.scalars(key, call[key], from_call=True)
         key = self.full_name if self.full_name in group else self.key
-        return self.spec.scalars(key, group.get(key, self.spec.default))
+        if key not in group:
+            return self.spec.scalars(key, self.spec.default)
+        value = group[key]
+        if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+            value = value.item()
+        if isinstance(value, float) and value < 0 == self.spec.interval.low:
+            # A scheduler that aims at 0 can round past it.
+            start = group.get(f"initial_{key}", self.spec.default)
+            value = 0.0 if isinstance(start, Real | Tensor) and -value <= 1e-6 * float(start) else value
+        return self.spec.scalars(key, value)

@@ -1,6 +1,7 @@
 """What depends on the order of a chain's stages: who counts steps for whom, and the orders that make no sense."""
 
 from gradtx.core.placing import PlacedStage, Steps, along_routes, stages_in
+from gradtx.core.reporting import APPLIED_LR
 from gradtx.core.rules import Rule
 
 
@@ -15,13 +16,17 @@ def has_gate(placed: PlacedStage, kind: str) -> bool:
     return any(rule.gate == kind for rule in placed.stage.rules)
 
 
+def shown_metrics(rule: Rule) -> list[str]:
+    return [name for name in rule.metrics if not (rule.per_tensor and name == APPLIED_LR)]
+
+
 def observed_length(steps: Steps) -> int:
     """How many of the first steps show in the metrics even behind a closed gate."""
     lengths = (
         length
         for length, step in enumerate(steps, 1)
         for placed in stages_in([step])
-        if has_gate(placed, "skip") or any(rule.metrics for rule in placed.stage.rules)
+        if has_gate(placed, "skip") or any(map(shown_metrics, placed.stage.rules))
     )
     return max(lengths, default=0)
 

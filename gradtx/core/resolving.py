@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gradtx.core import numbers
+from gradtx.core import numbers, reporting
 from gradtx.core.hyperparameters import HyperparameterSpec, PlacedHyperparameter, Scalar
 from gradtx.core.limits import MOST_NESTED_PARTITIONS, MOST_STAGES, check_limit
 from gradtx.core.numerics import wide_scalar
-from gradtx.core.ordering import has_gate, observed_length, settle_order
+from gradtx.core.ordering import has_gate, observed_length, settle_order, shown_metrics
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedPartition, PlacedStage, Route, Steps, along_routes, stages_in
 from gradtx.core.rules import Entries, Output, Rule, once
 from gradtx.core.stages import RESERVED, Item, Partition, Stage
@@ -41,6 +41,9 @@ class ResolvedChain:
         self.group_row, self.shared_row = numbers.group_row(self.steps), numbers.shared_row(self.steps)
         self.has_totals = any(rule.totals for placed in self.stages for rule in placed.stage.rules)
         self.gates_elements = any(has_gate(placed, "elements") for placed in self.stages)
+        self.guards = reporting.guards_in(self.stages)
+        self.guarded_norms = reporting.guarded_norms(self.stages, self.guards.values())
+        self.with_rate = {placed.name for placed in self.stages if reporting.has_rate(placed)}
 
     def route(self, name: str, param: Tensor) -> Route:
         return self.follow(lambda partition: partition.choose(name, param))
@@ -66,6 +69,16 @@ class ResolvedChain:
             for placed in self.stages_on(route):
                 passing[placed.name].append(name)
         return passing
+
+    def summaries(self, routes: Iterable[tuple[str, Route]]) -> dict[str, list[str]]:
+        """The metrics that every chain has beside `skipped`. Each is the largest of some internal ones."""
+        found = {"skipped_total": [reporting.SKIPS]}
+        for name, route in routes:
+            if any(placed.name in self.with_rate for placed in self.stages_on(route)):
+                found.setdefault(reporting.rate_name(route), []).append(reporting.RATE_OF.replace("{}", name))
+        # A user's metric keeps its name.
+        taken = {name for placed in self.stages for name in placed.shared_metrics.values()}
+        return {name: sources for name, sources in found.items() if name not in taken}
 
     def check_routes(self, routes: Mapping[str, Route]) -> None:
         """Refuse a pattern that no parameter takes."""
@@ -133,7 +146,7 @@ class ResolvedChain:
 
         def visit(placed: PlacedStage, per_tensor: dict[str, None]) -> None:
             for rule in (*placed.stage.rules, *filter(None, [placed.schedule_rule])):
-                for name in rule.metrics:
+                for name in shown_metrics(rule):
                     if rule.per_tensor and name not in rule.totals:
                         placed.tensor_metrics[name] = _unique(name if "{}" in name else name + "/{}", per_tensor)
                     else:

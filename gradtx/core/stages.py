@@ -70,6 +70,8 @@ class Stage:
         codec: How the element-wise state is stored, if not as it is.
         is_optional: Whether a checkpoint may lack the stage's state for a parameter, which then starts afresh.
         rounds_weights: Whether it sees to the rounding of 16-bit parameters, so that `Optimizer` adds no `kahan()`.
+        refit: `(saved, fresh) -> entries`, for `load_state_dict(strict=False)`. It is given the shared state if shapes
+            differ, and returns what it can carry over, in the fresh shapes.
     """
 
     name: str
@@ -85,6 +87,7 @@ class Stage:
     eval_weights: Rule | None = None
     watch: Watch | None = None
     remainders: tuple[Remainder, ...] = ()  # A parameter has the entry of one at most.
+    refit: Callable[[Entries, Entries], Entries] | None = None
     describer: Describer = field(init=False)
     _described: Callable[[Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
 
@@ -137,7 +140,7 @@ class Stage:
         return Coding(self.codec, self.describe(param, entries) if self.codec else {})
 
 
-_PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights")
+_PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights", "refit")
 
 
 def _made_by(init: Initializer | None, param: Tensor) -> Entries:

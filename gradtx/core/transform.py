@@ -35,7 +35,8 @@ class Transform(Built):
         self._resolved.check_routes(routes)
         real = {name: as_real(param) for name, param in given.items()}
         device, dtype = home_device(real.values()), metric_dtype(real.values())
-        state: TreeState = {CHAIN: {"metrics": {"skipped": torch.zeros((), dtype=dtype, device=device)}}}
+        own = ["skipped", *self._resolved.summaries(routes.items())]
+        state: TreeState = {CHAIN: {"metrics": {name: torch.zeros((), dtype=dtype, device=device) for name in own}}}
         passing = self._resolved.names_by_stage(routes.items())
         for placed in self._resolved.stages:
             names = passing[placed.name]
@@ -84,11 +85,14 @@ class Transform(Built):
             }
             in_flight.append(ParamInFlight(name, route, real, update, entries, specs, hyperparameters[param.device]))
         shared = {name: part["shared"] for name, part in state.items() if "shared" in part}
+        if (skips := state[CHAIN]["metrics"].get("skipped_total")) is None:  # Format 1 may lack it.
+            skips = state[CHAIN]["metrics"]["skipped"]
+        shared[CHAIN] = {"skips": skips}
         step = Step(StepHooks(), device, shared, hyperparameters[device])
         inputs = {name: wide_scalar(value, device) for name, value in given.items()}
         step.run(resolved, [own for own in in_flight if own.param.numel()], inputs)
         updates = [None if own.update is None else as_given(own.update, tree.tensors[own.name]) for own in in_flight]
-        return tree.rebuild(updates), _next_state(state, step, in_flight)
+        return tree.rebuild(updates), _next_state(state, step, in_flight, resolved.summaries(routes.items()))
 
 
 @factory
@@ -171,8 +175,14 @@ def _check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Ro
             raise ValueError(f"The state lacks the stage {placed.name!r}. Make it with this chain's init.")
 
 
-def _next_state(state: TreeState, step: Step, in_flight: list[ParamInFlight]) -> TreeState:
-    values = step.named_metrics(in_flight)
+def _next_state(
+    state: TreeState, step: Step, in_flight: list[ParamInFlight], summaries: dict[str, list[str]]
+) -> TreeState:
+    values, skipped = step.named_metrics(in_flight), state[CHAIN]["metrics"]["skipped"]
+    for name, sources in summaries.items():
+        if found := [values[each].to(skipped.device) for each in sources if each in values]:
+            values[name] = torch.stack(found).amax()
+    state = {**state, CHAIN: {"metrics": dict.fromkeys(["skipped", *summaries], skipped)}}
     by_name = {own.name: own.state for own in in_flight}
     following: TreeState = {}
     for stage, part in state.items():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, per_tensor, within
-from gradtx.core.hyperparameters import HyperparameterSpec
+from gradtx.core.hyperparameters import HyperparameterSpec, implicit
 from gradtx.core.numerics import safe_sqrt, widen
 from gradtx.transforms.adam import zero_step
 from gradtx.transforms.clipping import clip_by_block_rms
@@ -60,15 +60,15 @@ def scale_by_relative_step(warmup_init: bool = False) -> Transform:
     def init(param: Tensor) -> Entries:
         return {"step": zero_step(param)}
 
-    @each_tensor(offers=["rate"])
-    def update(state: Entries, grad: Tensor, param: Tensor, *, rate: Tensor) -> Output:
+    @each_tensor(offers=["rate"], metrics=["applied_lr"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, rate: Tensor, lr_multiplier: Tensor) -> Output:
         step = widen(state["step"] + 1)
         lr = torch.minimum(step.rsqrt(), 1e-6 * step) if warmup_init else step.rsqrt().clamp(max=1e-2)
-        output = scaled(grad, -lr, rate)
-        output.state["step"] = state["step"] + 1
+        output = scaled(grad, -lr * lr_multiplier, rate)
+        output.state["step"], output.values["applied_lr"] = state["step"] + 1, lr * lr_multiplier
         return output
 
-    return per_tensor("scale_by_relative_step", update, init)
+    return per_tensor("scale_by_relative_step", update, init, lr_multiplier=implicit(1.0, "[0, inf)"))
 
 
 @factory

@@ -71,8 +71,10 @@ def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> T
         )
 
     def narrowed(stage: Stage) -> Stage:
-        if stage.codec or state_dtype != torch.int8 or not stage.remainders:
-            return stage if stage.codec else stage.replace(codec=CODECS[state_dtype])
+        if stage.codec:
+            return stage
+        if state_dtype != torch.int8 or not stage.remainders:
+            return stage.replace(codec=CODECS[state_dtype])
         (placed,) = _carrying(in_last_places=True)._resolved.stages
         return placed.stage.replace(name=stage.name, codec=INT8_FRACTION)
 
@@ -143,5 +145,10 @@ def _as_it_is(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return value
 
 
-COMPENSATION = Remainder("compensation", _as_it_is, _as_it_is)
+def _unless_stale(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding leaves half a last place at most. More is left from a weight that the user has since replaced."""
+    return torch.where(value.abs() <= 0.51 * _last_place_bits(weight, dtype).view(torch.float32), value, 0.0)
+
+
+COMPENSATION = Remainder("compensation", _unless_stale, _as_it_is)
 LOW_BITS = Remainder("low_bits", _from_last_places, _to_last_places)

@@ -7,10 +7,20 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor, factory, per_tensor, rms, within
+from gradtx.core.hyperparameters import implicit
 
 
 def scaled(grad: Tensor, factor: Tensor, rate: Tensor) -> Output:
     return Output(grad * factor, values={"rate": rate * factor})
+
+
+def ascend(maximize: bool) -> Transform:
+    """Negate the gradient where the param group, or else the argument, says `maximize`."""
+
+    def update(state: Entries, grad: Tensor, param: Tensor, *, maximize: Tensor) -> Output:
+        return Output(grad * torch.where(maximize != 0, -1.0, 1.0))
+
+    return per_tensor("ascend", update, maximize=implicit(bool(maximize), "[0, 1]"))
 
 
 @factory

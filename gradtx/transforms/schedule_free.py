@@ -32,7 +32,7 @@ def schedule_free(
         scalars = dict.fromkeys(["lr_max", "weight_sum", "last_beta1"], widen(param.new_zeros(())))
         return {"step": zero_step(param), "z_offset": torch.zeros_like(param), **scalars}
 
-    @each_tensor(final=True)
+    @each_tensor(final=True, metrics=["applied_lr"])
     def update(
         state: Entries, grad: Tensor, param: Tensor, *, lr: Tensor, beta1: Tensor, r: Tensor, weight_lr_power: Tensor
     ) -> Output:
@@ -45,7 +45,7 @@ def schedule_free(
         move = share * state["z_offset"] + lr * (beta1 * (1 - share) - 1) * grad
         offset = state["z_offset"] - lr * grad - move
         new = {"step": step, "z_offset": offset, "lr_max": lr_max, "weight_sum": weight_sum, "last_beta1": beta1}
-        return Output(move, new)
+        return Output(move, new, {"applied_lr": lr})
 
     def averaged(state: Entries, param: Tensor) -> Tensor:
         beta1 = torch.where(state["step"] > 0, state["last_beta1"], 1.0)

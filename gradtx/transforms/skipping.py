@@ -5,7 +5,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor, factory, once, safe_sqrt, stage, within
+from gradtx.core import (
+    Entries,
+    Hyperparameter,
+    Output,
+    Transform,
+    each_tensor,
+    factory,
+    map_stages,
+    once,
+    safe_sqrt,
+    stage,
+    within,
+)
 from gradtx.core.limits import MOST_WINDOW, check_count, check_limit
 from gradtx.core.numerics import widen
 from gradtx.core.rules import names
@@ -95,7 +107,8 @@ def skip_on_spike(
         hint='To do without it, use watch=("grad_norm",).',
     )(decide)
     rules = [measure_grad_norm, rule] if measures else [rule]
-    return stage("skip_on_spike", *rules, init_shared=init, sigma=within(sigma, "[0, inf]"))
+    guard = stage("skip_on_spike", *rules, init_shared=init, sigma=within(sigma, "[0, inf]"))
+    return map_stages(guard, lambda own: own.replace(refit=_in_another_window))
 
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -107,9 +120,34 @@ def _z_score(value: Tensor, history: Tensor, count: Tensor, window: int) -> Tens
     is_filled = torch.arange(window, device=history.device) < count
     mean = torch.where(is_filled, widen(history), 0.0).sum() / size
     variance = torch.where(is_filled, widen(history) - mean, 0.0).square().sum() / (size - 1)
-    # A standard deviation needs two earlier values, however short the window.
-    is_warm = count >= max(2, window // 2 - 1)
+    is_warm = count >= _warm_up(window)
     return torch.where(is_warm, (widen(value) - mean) / safe_sqrt(variance), 0.0)
+
+
+def _warm_up(window: int) -> int:
+    """A standard deviation needs two earlier values, however short the window."""
+    return max(2, window // 2 - 1)
+
+
+def _in_another_window(saved: Entries, fresh: Entries) -> Entries:
+    """The latest values. They are repeated where a guard that was warm would otherwise be blind for a while."""
+    window, step = len(fresh["skips"]), int(saved["step"])
+    skips = _latest(saved["skips"], step, window)
+    places = torch.arange(step - len(skips), step, device=skips.device) % window
+    carried = {"skips": skips.new_zeros(window).index_copy(0, places, skips)}
+    for name in (key.removesuffix("_history") for key in fresh if key.endswith("_history") and key in saved):
+        history, count = saved[f"{name}_history"], saved[f"{name}_count"]
+        values = _latest(history, int(count), window)
+        if count >= _warm_up(len(history)):
+            values = values.repeat(-(-_warm_up(window) // len(values)))
+        carried[f"{name}_history"] = torch.nn.functional.pad(values, (0, window - len(values)))
+        carried[f"{name}_count"] = torch.tensor(len(values))
+    return carried
+
+
+def _latest(ring: Tensor, count: int, most: int) -> Tensor:
+    """Oldest first."""
+    return ring[torch.arange(count - min(count, len(ring), most), count, device=ring.device) % len(ring)]
 
 
 def _push(ring: Tensor, count: Tensor, value: Tensor, window: int) -> Tensor:

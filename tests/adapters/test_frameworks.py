@@ -1,13 +1,19 @@
 """Trainer, accelerate and Lightning, for real, with a tiny model."""
 
+import copy
 import math
+import re
+import warnings
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import gradtx as gx
 import gradtx_adapters
@@ -89,21 +95,22 @@ class OrderedTrainer(transformers.Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def hf_trainer(folder, optimizer=None, data=None, patience=20, **options):
+def hf_trainer(folder, optimizer=None, data=None, patience=20, model=None, **options):
     defaults = {"max_grad_norm": 0.0, "logging_steps": 1, "save_steps": RESUME, "weight_decay": 0.01}
-    defaults |= {"gradient_accumulation_steps": MICROBATCHES}
+    defaults |= {"gradient_accumulation_steps": MICROBATCHES, "lr_scheduler_type": "constant"}
     args = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=1,
         max_steps=STEPS,
-        lr_scheduler_type="constant",
         use_cpu=True,
         disable_tqdm=True,
         report_to=[],
         **defaults | options,
     )
     optimizer = optimizer or (gx.Optimizer, {"tx": guarded()})
-    trainer = OrderedTrainer(Model(), args, train_dataset=data or samples(), optimizer_cls_and_kwargs=optimizer)
+    trainer = OrderedTrainer(
+        model or Model(), args, train_dataset=data or samples(), optimizer_cls_and_kwargs=optimizer
+    )
     trainer.get_decay_parameter_names = lambda model: [name for name, _ in model.named_parameters()]
     gradtx_adapters.transformers.attach(trainer, patience=patience)
     return trainer
@@ -289,3 +296,120 @@ def test_a_step_inside_backward_gets_its_loss_in_time(tmp_path, train):
 def test_a_framework_may_neither_add_up_nor_clip_gradients_that_are_freed(tmp_path, train, option):
     with pytest.raises(ValueError, match="in_backward=True"):
         train(samples(), tmp_path, **option)
+
+
+class TwoLayers(Model):
+    """A sample's fault blows up the gradient of `gain` alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Linear(1, 1, bias=False)
+
+    def forward(self, x, y):
+        fault = self.gain.weight.sum() * (y.sum() - 3) ** 2
+        return {"loss": super().forward(x, y.clamp(max=3))["loss"] + fault - fault.detach()}
+
+
+def test_trainer_run_spikes_is_explained_and_resumes_with_a_guard_and_a_cooldown(tmp_path, caplog):
+    def trainer_of(tx, **options):
+        data = samples(lambda step: {9: math.inf, 10: 100.0}.get(step, 0.0))
+        return hf_trainer(tmp_path, (gx.Optimizer, {"tx": tx, **options}), data, model=TwoLayers(), logging_steps=4)
+
+    first = trainer_of(["skip_nonfinite", {"adamw": {"lr": "1e-2"}}])
+    first.train()
+    (told,) = [each.message for each in caplog.records if each.name == "gradtx"]
+    assert re.match(r"Step 10 was skipped by skip_nonfinite.*gain\.weight=nan", told)
+    assert [(log["optim/skipped"], log["optim/skipped_total"]) for log in first.state.log_history[:3]] == [
+        (0, 0),
+        (0, 0),
+        (0, 1),
+    ]
+
+    checkpoint = tmp_path / f"checkpoint-{RESUME}"
+    tx = gx.chain(gx.skip_on_spike(4, 20.0), gx.adamw(gx.schedules.linear(0.004, 0, 4)))
+    with pytest.raises(ValueError, match="strict_loading=False"):
+        trainer_of(tx).train(str(checkpoint))
+    second, moments, rates = trainer_of(tx, strict_loading=False), [], []
+
+    class Watcher(transformers.TrainerCallback):
+        def on_train_begin(self, *_, optimizer, **__):
+            moments.append(copy.deepcopy(optimizer.state_dict()["state"]))
+
+        def on_step_end(self, *_, optimizer, **__):
+            rates.append(optimizer.optimizer.metrics["lr"].item())
+
+    second.add_callback(Watcher())
+    second.train(str(checkpoint))
+    assert_same_bits(moments[0], torch.load(checkpoint / "optimizer.pt")["state"])
+    assert_close(rates, [0.004, 0.0, 0.003, 0.002])
+    assert [(each.step, each.guard) for each in second.optimizer.optimizer.skips()] == [(10, "skip_on_spike")]
+
+
+def test_every_skip_between_two_logs_is_told_once(tmp_path, caplog):
+    data = samples(lambda step: math.nan if step in (1, 2, 6) else 0.0)
+    trainer = hf_trainer(tmp_path, data=data, logging_steps=STEPS)
+    trainer.train()
+    hf_trainer(tmp_path, data=data).train(str(tmp_path / f"checkpoint-{RESUME}"))
+    assert trainer.state.log_history[0]["optim/skipped_total"] == 3
+    fit(data, log_every_n_steps=5)
+    assert [each.message.split()[1] for each in caplog.records if each.name == "gradtx"] == ["2", "3", "7"] * 2
+
+
+@pytest.mark.parametrize(
+    "rule", [gx.chain(gx.adamw(0.1), gx.average_weights(0.9)), gx.schedule_free_adamw(0.1)], ids=["average", "free"]
+)
+def test_trainer_saves_the_evaluation_weights_and_resumes_exactly(tmp_path, rule):
+    def trainer_of(**options):
+        return hf_trainer(
+            tmp_path, (gx.Optimizer, {"tx": rule, "weight_decay": 0.01}), samples(lambda step: 0.0), **options
+        )
+
+    def saved(folder):
+        return safetensors.torch.load_file(tmp_path / folder / "model.safetensors")
+
+    unbroken, resumed, unsaved = trainer_of(), trainer_of(), trainer_of(save_strategy="no")
+    unbroken.train()
+    unsaved.train()
+    unbroken.save_model(str(tmp_path / "final"))
+    resumed.train(str(tmp_path / f"checkpoint-{RESUME}"))
+    assert_same_bits([each.model.state_dict() for each in (unbroken, resumed)], [unsaved.model.state_dict()] * 2)
+    assert not torch.equal(saved("final")["layer.bias"], unbroken.model.layer.bias)
+    unbroken.optimizer.eval()
+    assert_same_bits([saved("final"), saved(f"checkpoint-{STEPS}")], [dict(unbroken.model.state_dict())] * 2)
+
+    best = trainer_of()
+    best.train()
+    best.state.best_model_checkpoint = str(tmp_path / f"checkpoint-{RESUME}")
+    best._load_best_model()
+    best.save_model(str(tmp_path / "best"))
+    assert_same_bits(saved("best"), saved(f"checkpoint-{RESUME}"))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_trainers_glue_tells_the_mode_of_a_distributed_checkpoint(tmp_path, is_swapped):
+    model = Model()
+    opt = gx.Optimizer(model.named_parameters(), gx.schedule_free_adamw())
+    if is_swapped:
+        opt.eval()
+    dcp.save({"optimizer": get_optimizer_state_dict(model, opt)}, checkpoint_id=tmp_path / "optimizer_0")
+    assert gradtx_adapters.transformers._has_training_weights(tmp_path) == is_swapped
+
+
+def test_trainers_decay_times_the_chains_schedule_is_warned_of_and_logged(tmp_path):
+    tx = gx.adamw(gx.schedules.linear(1e-3, 0, STEPS))
+    trainer = hf_trainer(tmp_path, (gx.Optimizer, {"tx": tx}), lr_scheduler_type="linear")
+    with pytest.warns(UserWarning, match="the two multiply"):
+        trainer.train()
+    assert_close(
+        [log["optim/lr"] for log in trainer.state.log_history[:STEPS]],
+        [1e-3 * (1 - at / STEPS) ** 2 for at in range(STEPS)],
+        atol=0,
+    )
+
+
+def test_trainer_zeroing_the_chains_decay_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="weight_decay of 0.01 by 0.0"):
+        hf_trainer(tmp_path, weight_decay=0.0).create_optimizer()
+    with warnings.catch_warnings(action="error"):
+        hf_trainer(tmp_path).create_optimizer()

@@ -90,6 +90,11 @@ def assert_as_one_process(net, tx, part, parts, compile=True, width=5, atol=1e-5
     assert_close(whole(opt.state_dict()["state"]), expected_opt.state_dict()["state"], atol=atol)
     assert_close(dict(opt.metrics), dict(expected_opt.metrics), atol=100 * atol)
     assert opt.param_groups[0]["gradtx"]["shared"]["skip_on_spike"]["skips"].sum() == 1
+    (skip,), (expected_skip,) = opt.skips(), expected_opt.skips()
+    assert (skip.step, list(skip.parameters)) == (6, list(expected_skip.parameters))
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, skip)
+    assert everyones == [skip] * len(everyones)
     opt.eval()
     expected_opt.eval()
     assert_close(whole(inner.state_dict()), expected.state_dict(), atol=atol)

@@ -9,6 +9,17 @@ import torch
 import gradtx as gx
 from gradtx.testing import LAWS, Example, LawViolation, check_matches_optimizer, check_transform, param_trees
 
+
+@gx.register
+def renamed(stage):
+    return stage.replace(name="momentum")
+
+
+@gx.register
+def vector_or_not(name, param):
+    return "vector" * (param.ndim == 1)
+
+
 SHIPPED = [
     gx.accumulate(2),
     gx.adafactor(beta1=0.9, weight_decay=0.1),
@@ -26,7 +37,7 @@ SHIPPED = [
     gx.freeze(),
     gx.kahan(),
     gx.lion(record_cosine=True),
-    gx.map_stages(gx.trace(), lambda stage: stage.replace(name="momentum")),
+    gx.map_stages(gx.trace(), renamed),
     gx.mask_zero_grads(),
     gx.muon(),
     gx.normuon(view="flatten", ns_coefficients="polar_express"),
@@ -34,7 +45,7 @@ SHIPPED = [
     gx.in_eigenbasis(gx.trace(), precondition_frequency=1),
     gx.shampoo(precondition_frequency=2, block_size=3),
     gx.soap(precondition_frequency=1),
-    gx.partition({"vector": gx.sgd(0.1)}, by=lambda name, param: "vector" * (param.ndim == 1), default=gx.adamw()),
+    gx.partition({"vector": gx.sgd(0.1)}, by=vector_or_not, default=gx.adamw()),
     gx.record("grad", ("norm", "l1", "rms", "avg", "min", "max")),
     gx.record_params(),
     gx.record_state(gx.scale_by_lion(), ["exp_avg"]),
@@ -63,7 +74,12 @@ def test_shipped_transform_obeys_the_laws(tx):
 def test_every_public_transform_is_among_them():
     functions = {name: getattr(gx, name) for name in gx.__all__ if inspect.isfunction(getattr(gx, name))}
     factories = {name for name, each in functions.items() if each.__annotations__.get("return") is gx.Transform}
-    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {"per_tensor", "stage", "muon_with_adamw"}
+    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {
+        "per_tensor",
+        "stage",
+        "muon_with_adamw",
+        "from_config",
+    }
 
 
 def faulty(update, init=lambda param: {"m": torch.zeros_like(param)}):

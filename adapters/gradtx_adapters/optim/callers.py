@@ -38,6 +38,14 @@ def is_being_prepared() -> bool:
     )
 
 
+def is_for_distributed_checkpoint() -> bool:
+    return any(_frames_of("torch.distributed.checkpoint.state_dict"))
+
+
+def is_built_by_trainer() -> bool:
+    return any(frame.f_code.co_name == "create_optimizer" for frame in _frames_of("transformers.trainer"))
+
+
 def is_under_ddp(params: list[Tensor]) -> bool:
     ids = set(map(id, params))
     kind = torch.nn.parallel.DistributedDataParallel

@@ -17,7 +17,7 @@ from gradtx_adapters.optim.entries import KeptEntry, encode_like, kept_by
 from gradtx_adapters.optim.refusing import check_entry
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
-_SCALE = "scale"
+SCALE = "scale"
 # What only a run in 16 bits keeps, to round its weights and its state.
 _FOR_ROUNDING = (precision.COMPENSATION.entry, precision.LOW_BITS.entry, precision.TIMES_ROUNDED, NOISE_COUNT)
 
@@ -57,7 +57,7 @@ class Converter:
                 elif key and spec.is_elementwise and (spec.is_encoded or spec.dtype.is_floating_point):
                     extras = [extra_name(name, each) for each in spec.extras]
                     if coding.codec in (None, *precision.CODECS.values()) or _is_float(left[key], spec.dtype):
-                        values[name] = self._value(left, key, _key_in(left, placed, extra_name(name, _SCALE)))
+                        values[name] = self._value(left, key, _key_in(left, placed, extra_name(name, SCALE)))
                     else:  # A user's codec has stored it.
                         loaded |= {
                             keys[each]: left.pop(at) for each in (name, *extras) if (at := _key_in(left, placed, each))
@@ -70,6 +70,7 @@ class Converter:
                 loaded[keys[NOISE_COUNT]] = saved[key]
         if isinstance(weights := left.get(TRAIN_WEIGHTS), Tensor) and weights.is_floating_point():
             left[TRAIN_WEIGHTS] = weights.to(self._param.dtype)
+        # A user's rule may use such a name too. Then it has taken its entry above.
         return loaded | {key: entry for key, entry in left.items() if key.rpartition(".")[2] not in _FOR_ROUNDING}
 
     def encoded(self, placed: PlacedStage, values: Entries) -> dict[str, Tensor]:
@@ -85,14 +86,14 @@ class Converter:
 
     def _scale_keys(self, placed: PlacedStage) -> dict[str, str]:
         keys, coding = kept_by(placed, self._kept)
-        return {keys[name]: keys[extra_name(name, _SCALE)] for name, spec in coding.specs.items() if spec.is_encoded}
+        return {keys[name]: keys[extra_name(name, SCALE)] for name, spec in coding.specs.items() if spec.is_encoded}
 
     def _value(self, saved: dict[str, Any], key: str, scale: str | None) -> Tensor:
         """Take an element-wise entry out of `saved`, decoded."""
         entry = self._take(saved, key, self._param.shape)
         if entry.dtype == torch.int8:
             entry = _from_blocks(
-                entry, self._take(saved, scale or extra_name(key, _SCALE), shape_of_blocks(entry.shape))
+                entry, self._take(saved, scale or extra_name(key, SCALE), shape_of_blocks(entry.shape))
             )
         return entry.to(working_dtype(self._param.dtype))
 

@@ -1,6 +1,6 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.codecs import extra_name
-from gradtx.core.engine import State
 from gradtx.core.entries import Coding, EntrySpec
 from gradtx.core.placing import PlacedStage, Route
-from gradtx.core.resolving import ResolvedChain
+from gradtx.core.reporting import initial_counts
+from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.tensors.memory import is_lazy, require_memory
@@ -71,6 +71,7 @@ class EntryMaker:
         """Make the entries follow the parameter."""
         kept = self.kept(name, route, param)
         for key, own in kept.items():
+            state[key] = as_entry(state[key], own)
             _check(
                 state[key],
                 own.shape,
@@ -82,18 +83,32 @@ class EntryMaker:
         for key in (state.keys() & self._keys) - kept.keys():
             del state[key]
 
-    def fill_shared(self, shared: State, device: torch.device) -> None:
+    def foreign_keys(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key not in self._keys]
+
+    def fill_shared(self, shared: MutableMapping[str, Entries], device: torch.device) -> None:
         for stage, name, fresh in self._initial_shared(device):
             if name not in shared.setdefault(stage, {}) or not _has_values(shared[stage][name], device):
                 shared[stage][name] = fresh
 
-    def fit_shared(self, shared: State, device: torch.device) -> None:
+    def fit_shared(self, shared: MutableMapping[str, Entries], device: torch.device) -> None:
         for stage, name, fresh in self._initial_shared(device):
             _check(shared[stage][name], fresh.shape, f"The state {name!r} of {stage}", "Delete it to start it afresh.")
             shared[stage][name] = _writable(shared[stage][name].to(fresh.device, fresh.dtype))
 
     def _initial_shared(self, device: torch.device) -> list[tuple[str, str, Tensor]]:
-        return [(place.name, *item) for place in self._resolved.stages for item in place.initial_shared(device).items()]
+        states = {placed.name: placed.initial_shared(device) for placed in self._resolved.stages}
+        states[CHAIN] = initial_counts(device)
+        return [(stage, *item) for stage, entries in states.items() for item in entries.items()]
+
+
+def as_entry(value: Any, own: KeptEntry) -> Any:
+    """torch lets a count be a Python number. Anything else stays as it is, for the checks that follow."""
+    if own.shape or not isinstance(value, int | float) or isinstance(value, bool):
+        return value
+    if not own.spec.dtype.is_floating_point and not (abs(value) < 2**62 and value == int(value)):
+        return value
+    return torch.tensor(value, dtype=own.spec.dtype, device="cpu")
 
 
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from gradtx.core.hyperparameters import PlacedHyperparameter, Scalar
+from gradtx.core.hyperparameters import LR_MULTIPLIER, HyperparameterSpec, PlacedHyperparameter, Scalar, within
 from gradtx.core.placing import Route
 from gradtx.core.resolving import RATE, ResolvedChain
 
@@ -15,6 +15,7 @@ Group: TypeAlias = dict[str, Any]
 # Distributed checkpoints keep extra state only in a param group, so whatever belongs to no parameter stands
 # under this key of the first one.
 OWN_KEY = "gradtx"
+MULTIPLIER = HyperparameterSpec(LR_MULTIPLIER, within(1.0, "[0, inf)"))
 
 
 def parameters(groups: list[Group]) -> list[Tensor]:
@@ -46,19 +47,46 @@ def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str
         route = route_of(resolved, group)
         if route and "initial_lr" in group:
             _warn_of_idle_scheduler(resolved, route, index)
-        for each in resolved.hyperparameters_on(route):
+        hyperparameters = resolved.hyperparameters_on(route)
+        for each in hyperparameters:
             try:
                 scalars = [_on_host(each, scalar) for scalar in each.choose(call, group)]
+                if LR_MULTIPLIER in group and each is multiplied(hyperparameters):
+                    factor = _on_host(each, MULTIPLIER.scalars(LR_MULTIPLIER, group[LR_MULTIPLIER])[0])
+                    count = each.spec.length or 1
+                    scalars[:count] = [scalar * factor for scalar in scalars[:count]]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In param group {index}: {error}") from None
+            if each.spec.scheduled and each.key == "lr" and "initial_lr" in group:
+                _warn_of_two_schedules(group)
             resolved.group_row.put(row, each, scalars)
             if each.is_shared and group["params"] and _differ(shared.setdefault(each.full_name, scalars), scalars):
                 raise ValueError(f"{each.key} decides for the whole step, so all param groups must have the same.")
+        if LR_MULTIPLIER in group:
+            check_multiplier(resolved, route, group)
         numbers += row
     row = [0.0] * resolved.shared_row.width
     for each in resolved.shared_hyperparameters:
         resolved.shared_row.put(row, each, shared.get(each.full_name) or each.choose(call, groups[0]))
     return numbers + row
+
+
+def multiplied(hyperparameters: list[PlacedHyperparameter]) -> PlacedHyperparameter | None:
+    """The rate that `lr_multiplier` scales: the last, unless a rule takes the multiplier itself."""
+    by_name = {each.spec.name: each for each in hyperparameters}
+    return None if LR_MULTIPLIER in by_name else by_name.get("lr")
+
+
+def check_multiplier(resolved: ResolvedChain, route: Route, group: Group) -> None:
+    (factor,) = MULTIPLIER.scalars(LR_MULTIPLIER, group[LR_MULTIPLIER])
+    stages = resolved.stages_on(route)
+    is_frozen = any(rule.gate == "tensor" and not rule.always for placed in stages for rule in placed.stage.rules)
+    has_rate = any(name in placed.hyperparameters for placed in stages for name in ("lr", LR_MULTIPLIER))
+    if group["params"] and not (has_rate or is_frozen or (isinstance(factor, float) and factor == 1)):
+        raise ValueError(
+            f"A param group sets {LR_MULTIPLIER}, but none of its stages has an lr. Name your rule's rate lr, or give "
+            f"the rule a hyperparameter {LR_MULTIPLIER}."
+        )
 
 
 def numbers_differ(
@@ -78,6 +106,15 @@ def _warn_of_idle_scheduler(resolved: ResolvedChain, route: Route, index: int) -
         warnings.warn(
             f"A scheduler writes the lr of param group {index}, but its rate comes from {', '.join(rates)} alone. "
             "Give that branch an lr.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_two_schedules(group: Group) -> None:
+    if _differ([group.get("lr", 0)], [group["initial_lr"]]):
+        warnings.warn(
+            "The chain has a schedule for lr, and a scheduler changes the param groups' lr too, so the two multiply. "
+            "The metric lr shows the product. Keep one: in Trainer, set lr_scheduler_type='constant'.",
             stacklevel=2,
         )
 

@@ -100,7 +100,7 @@ class InBackward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def finish(self) -> None:
+    def finish(self, on_write: Callable[[ParameterSet], None]) -> None:
         """Step the parameters that backward has not, and write the shared state and the metrics."""
         if self.hooks.is_displaced:
             raise RuntimeError("A newer optimizer with in_backward=True has taken over this one's parameters.")
@@ -126,6 +126,7 @@ class InBackward:
                 name = start.parameters.tracked[position].name
                 self._arrivals[name] = max(count, self._arrivals.get(name, 0))
             self.open = None
+            on_write(start.parameters)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()

@@ -1,7 +1,9 @@
 """The adapter: a chain as a `torch.optim.Optimizer`."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,10 +13,12 @@ from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx import torch_internals
+from gradtx.config.reading import Config, from_config
 from gradtx.core import Transform, chain
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
-from gradtx.core.resolving import ResolvedChain
+from gradtx.core.reporting import SKIPS
+from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.transform import home_device
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
@@ -22,15 +26,23 @@ from gradtx.execution.stepper import Stepper, without_autocast
 from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import whole
 from gradtx.transforms import precision
-from gradtx_adapters.optim import checkpoints, groups, swapping, true_weights
+from gradtx_adapters.optim import checkpoints, groups, reports, swapping, true_weights
 from gradtx_adapters.optim.backward_hooks import has_hook
-from gradtx_adapters.optim.callers import check_zero_redundancy, is_being_prepared, is_scaler_in_use
+from gradtx_adapters.optim.callers import (
+    check_zero_redundancy,
+    is_being_prepared,
+    is_built_by_trainer,
+    is_scaler_in_use,
+)
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.in_backward import InBackward
+from gradtx_adapters.optim.loaded import LoadReport
+from gradtx_adapters.optim.loading import Loader
 from gradtx_adapters.optim.loss_scaling import unscale
 from gradtx_adapters.optim.portions import Start
 from gradtx_adapters.optim.ranks import Ranks
-from gradtx_adapters.optim.splitting import split
+from gradtx_adapters.optim.skips import Skip, SkipRecord
+from gradtx_adapters.optim.splitting import checked_keywords, split, warn_of_trainers_decay
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker
 
 _NO_SCALER = "in_backward=True does not work with a GradScaler, which must see all gradients before any is used"
@@ -41,7 +53,7 @@ class Optimizer(torch.optim.Optimizer):
 
     Args:
         params: Tensors, named tensors or param groups.
-        tx: The chain.
+        tx: The chain, or a config of it.
         compile: `None` compiles where it can, and otherwise warns once and runs eagerly. `True` raises instead if a
             back end is missing or fails. `False` is eager.
         kahan: Unless `False`, 16-bit parameters get `kahan()` at the end of the chain.
@@ -51,6 +63,10 @@ class Optimizer(torch.optim.Optimizer):
         shard_group: The ranks that hold different parameters in plain tensors, over which norms are summed.
         in_backward: Step each parameter as its gradient arrives, and free the gradient. The loop is then
             `observe(loss=loss)`, `loss.backward()` and `step()`, which ends the step and gives the metrics.
+        strict_loading: The default for `strict` in `load_state_dict`, for a framework that does the loading.
+        lr: Replaces the chain's default in every branch, for the groups that have none of their own.
+        weight_decay: The same.
+        **hyperparameters: The same, for any other key of the groups.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> opt = gx.Optimizer(model.named_parameters(), gx.chain(gx.record("grad"), gx.skip_on_spike(), gx.adamw()))
@@ -63,26 +79,32 @@ class Optimizer(torch.optim.Optimizer):
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
     _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_header", "_in_backward")
-    _in_backward = False
+    _PICKLED += ("_keywords", "_strict_loading", "_record")
 
     def __init__(
         self,
         params: ParamsT,
-        tx: Transform,
+        tx: Transform | Config,
         *,
         compile: bool | None = None,
         kahan: bool | None = None,
         replica_group: dist.ProcessGroup | Literal[False] | None = None,
         shard_group: dist.ProcessGroup | None = None,
         in_backward: bool = False,
+        strict_loading: bool = True,
+        lr: float | Tensor | None = None,
+        weight_decay: float | None = None,
+        **hyperparameters: Any,
     ) -> None:
-        if not isinstance(tx, Transform):
-            raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), but is {tx!r}.")
+        if not isinstance(tx, Transform | Sequence | Mapping):
+            raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), or a config, but is {tx!r}.")
+        tx = tx if isinstance(tx, Transform) else from_config(tx)
         for name, flag in (("compile", compile), ("kahan", kahan)):
             if flag not in (None, True, False):
                 raise ValueError(f"{name} must be None, True or False, but is {flag!r}.")
-        if in_backward not in (True, False):
-            raise ValueError(f"in_backward must be True or False, but is {in_backward!r}.")
+        for name, flag in (("in_backward", in_backward), ("strict_loading", strict_loading)):
+            if flag not in (True, False):
+                raise ValueError(f"{name} must be True or False, but is {flag!r}.")
         if in_backward and shard_group is not None:
             raise ValueError(
                 "in_backward=True takes no shard_group: pipelines and ZeRO step after all backward passes."
@@ -90,14 +112,13 @@ class Optimizer(torch.optim.Optimizer):
         self.tx, self._compile, self._kahan, self._in_backward = tx, compile, kahan, in_backward
         self._ranks = Ranks(replica_group, shard_group)
         self._observed: dict[str, tuple[Scalar, int]] = {}
+        self._strict_loading, self._record = strict_loading, SkipRecord()
         self._assemble()
-        super().__init__(
-            params,
-            {
-                hyperparameter.key: hyperparameter.spec.default
-                for hyperparameter in reversed(self._resolved.hyperparameters)
-            },
-        )
+        self._keywords = checked_keywords(self._resolved, {"lr": lr, "weight_decay": weight_decay, **hyperparameters})
+        shown = [each for each in reversed(self._resolved.hyperparameters) if not each.spec.is_implicit]
+        super().__init__(params, {each.key: each.spec.default for each in shown} | self._keywords)
+        if is_built_by_trainer():
+            warn_of_trainers_decay(self._resolved, self.param_groups, self._keywords)
         self._last_header = self.param_groups[0][OWN_KEY] = checkpoints.new_header(self._resolved)
         if shard_group is None:
             routes = [groups.route_of(self._resolved, group) for group in self.param_groups for _ in group["params"]]
@@ -114,11 +135,16 @@ class Optimizer(torch.optim.Optimizer):
         self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
         self._stepper = Stepper(self._compile, self._ranks.shard_group, self._ranks.replica_group or None)
+        self._viewer, self._loads = reports.MetricViewer(), list[LoadReport]()
         self._backward = None
         if self._in_backward:
             self._backward = InBackward(self._resolved, self._stepper, self._tracker.maker, self._start_in_backward)
         self._call: dict[str, Any] = {}  # The keywords of a step inside backward, while its closure runs.
-        torch_internals.set_unscales(self, bool(self._resolved.inputs) or self._in_backward)
+        self._choose_unscaling(gets_fresh_inputs=False)
+
+    def _choose_unscaling(self, gets_fresh_inputs: bool) -> None:
+        """See `loss_scaling.py`. Inside backward it only notices a scaler."""
+        torch_internals.set_unscales(self, self._in_backward or (bool(self._resolved.inputs) and not gets_fresh_inputs))
 
     def _attach_hooks(self) -> None:
         if self._backward:
@@ -146,12 +172,43 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def metrics(self) -> Metrics:
         """The last step's metrics, by name."""
-        if self._stepper.metrics is not None:
-            return self._stepper.metrics
+        if self._viewer.last:
+            return self._viewer.shown(*self._viewer.last, self.param_groups)
         trained = self._tracker.trained(self._holdings)
         names = metric_names(self._resolved, ((each.name, each.route) for each in trained))
-        device = home_device(groups.parameters(self.param_groups))
-        return Metrics(dict.fromkeys(names, 0), torch.zeros(1, dtype=torch.float32, device=device))
+        values = torch.zeros(2, dtype=torch.float32, device=home_device(groups.parameters(self.param_groups)))
+        values[1] = self._record.counts.get("skips", 0)
+        zeros = Metrics(dict.fromkeys(names, 0) | {SKIPS: 1}, values)
+        return self._viewer.shown(zeros, self._resolved, trained, self.param_groups)
+
+    def skips(self) -> list[Skip]:
+        """The latest 100 skips, oldest first. It waits for the device, and needs no other rank."""
+        return self._record.latest()
+
+    def log_metrics(self, target: Any, step: int | None = None, *, prefix: str = "optim/") -> None:
+        """Write the last step's metrics, and send each new skip to the logger "gradtx". It waits for the device.
+
+        Args:
+            target: A TensorBoard writer, which gets the skips too. Or a function, such as `wandb.log` or `print`,
+                which is called with a dict of floats, and with `step=` if that is given.
+            step: For a writer, the default is the number of steps so far.
+            prefix: Goes before each name.
+        """
+        if not (hasattr(target, "add_scalar") or callable(target)):
+            raise TypeError(f"log_metrics takes a TensorBoard writer or a function, but got {target!r}.")
+        values = {prefix + name: value for name, value in self.metrics.as_floats().items()}
+        texts = {skip.step: str(skip) for skip in self._log_skips()}
+        reports.write(target, values, step, self._record.count("steps"), texts)
+
+    def _log_skips(self) -> list[Skip]:
+        for skip in (skips := self._record.unreported()):
+            reports.tell(skip, on_every_rank=self._ranks.replica_group is False)
+        return skips
+
+    @property
+    def last_load(self) -> LoadReport | None:
+        """What the last load kept, started and dropped, unless it was strict."""
+        return self._loads[0] if self._loads else None
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -161,7 +218,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
         self._require_no_open_step("add_param_group")
-        parts = split(self._resolved, param_group, self.param_groups, self._known_names)
+        parts = split(self._resolved, param_group, self.param_groups, self._known_names, self._keywords)
         check_zero_redundancy(self._resolved, self._ranks.shard_group, len(parts))
         if len(parts) == 1:
             # torch keeps the caller's own dict, and some callers go on to write into it.
@@ -287,8 +344,7 @@ class Optimizer(torch.optim.Optimizer):
             ):
                 warnings.warn("A hyperparameter changed after backward, too late for this step.", stacklevel=2)
             if backward.open or closure is None or loss is not None or call or self._observed or not self._is_idle():
-                backward.finish()
-                self._observed.clear()
+                backward.finish(partial(self._end_step, self._resolved))
         finally:
             self._call.clear()
         return loss
@@ -317,7 +373,16 @@ class Optimizer(torch.optim.Optimizer):
         stepper.collectives.start_step(parameters, tensors.grads)
         inputs = self._averaged(resolved, parameters, given)
         with without_autocast(parameters.device):
-            stepper.step(resolved, parameters, tensors, numbers, inputs, on_write=self._observed.clear)
+            stepper.step(
+                resolved, parameters, tensors, numbers, inputs, on_write=partial(self._end_step, resolved, parameters)
+            )
+
+    def _end_step(self, resolved: ResolvedChain, parameters: ParameterSet) -> None:
+        metrics = self._stepper.metrics
+        assert metrics is not None
+        self._observed.clear()
+        self._viewer.last = metrics, resolved, parameters.tracked
+        self._record.note(metrics, resolved, parameters)
 
     @torch.no_grad()
     def explain(self, level: Level | None = None) -> str:
@@ -387,37 +452,49 @@ class Optimizer(torch.optim.Optimizer):
         trained = self._tracker.make_state_fit(self._holdings, to_device=False)
         self._header["with_state"] = sum(map(bool, self._stored_state.values()))
         state_dict = checkpoints.detached(super().state_dict())
-        return checkpoints.portable(state_dict, self._tracker.maker, trained, self.param_groups)
+        checkpoints.portable(state_dict, self._tracker.maker, trained, self.param_groups)
+        checkpoints.describe(state_dict, self._resolved, self._tracker.maker, self._record.saved())
+        return state_dict
 
-    def load_state_dict(self, state_dict: dict[str, Any], *, convert_dtypes: bool = False) -> None:
-        """Load a copy of a checkpoint from gradtx or `torch.optim.AdamW`. If it is refused, nothing has changed.
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], strict: bool | None = None, *, convert_dtypes: bool = False
+    ) -> LoadReport | None:
+        """Load a copy of a checkpoint from gradtx or torch. If it is refused, nothing has changed.
 
         Tensors that are this optimizer's own, as after loading a distributed checkpoint, stay in use.
 
         Args:
             state_dict: The checkpoint.
+            strict: If false, keep all that fits, in any dtype, start the rest afresh, and return a report. The default
+                is the optimizer's `strict_loading`.
             convert_dtypes: Take state that was saved with another `state_dtype`. Load the model's weights first.
         """
+        if strict not in (None, True, False):
+            raise ValueError(f"strict must be None, True or False, but is {strict!r}.")
         if is_being_prepared():
-            return
+            return None
         for pre_hook in torch_internals.load_hooks(self, "pre"):
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
         with torch.inference_mode(False), torch.no_grad():
-            self._load(state_dict, convert_dtypes)
+            self._load(state_dict, self._strict_loading if strict is None else strict, convert_dtypes)
             for post_hook in torch_internals.load_hooks(self, "post"):
                 post_hook(self)
+        if strict is None and (report := self.last_load) and (report.started or report.dropped):
+            reports.tell(f"The checkpoint was loaded in part.\n{report}")  # A framework would not show it.
+        return self.last_load
 
-    def _load(self, state_dict: dict[str, Any], converts: bool) -> None:
-        loaded = checkpoints.read(
-            state_dict, self._resolved, self._tracker.maker, self.param_groups, self._header["mode"], converts
-        )
+    def _load(self, state_dict: dict[str, Any], strict: bool, converts: bool) -> None:
+        loader = Loader(state_dict, self._resolved, self._tracker.maker, strict, converts or not strict)
+        loaded = loader.read(self.param_groups, self._header["mode"])
         copies = loaded.copy_new_state(self._stored_state)
         with self._stepper.changing("loading a checkpoint"):
             loaded.replace_state(self._stored_state, copies)
             for group, values in zip(self.param_groups, loaded.groups, strict=True):
                 group.update(values)
             self._header.update(shared=loaded.shared, mode=loaded.mode)
+            self._record.load(loaded.run)
+            self._loads[:], self._viewer.last = [] if strict else [loaded.report], None
             self._observed.clear()
             self._stepper.collectives.last_step_disagreed()  # That step no longer counts.
             if self._backward:
@@ -461,7 +538,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _holdings(self) -> Holdings:
-        return Holdings(self.param_groups, self._stored_state, self._header["shared"])
+        return Holdings(
+            self.param_groups, self._stored_state, ChainMap(self._header["shared"], {CHAIN: self._record.counts})
+        )
 
 
 def _scalar(value: Any) -> Scalar:

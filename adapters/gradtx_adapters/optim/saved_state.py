@@ -1,23 +1,26 @@
 """Checks one parameter's state in a checkpoint against what the chain keeps for it."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
 from gradtx.core.axes import full_dims
-from gradtx.core.codecs import NOISE_COUNT
+from gradtx.core.codecs import NOISE_COUNT, extra_name
 from gradtx.core.entries import EntrySpec
 from gradtx.core.migration import was_narrowed_by_shape
-from gradtx.core.placing import Route
+from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import is_dtensor
-from gradtx_adapters.optim.converting import Converter
-from gradtx_adapters.optim.entries import EntryMaker, fitted, kept_by, keys_of
-from gradtx_adapters.optim.refusing import check_entry, refusal
+from gradtx_adapters.optim.converting import SCALE, Converter
+from gradtx_adapters.optim.entries import EntryMaker, as_entry, fitted, kept_by, keys_of
+from gradtx_adapters.optim.refusing import check_entry, misfit, refusal
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
+
+if TYPE_CHECKING:
+    from gradtx_adapters.optim.loaded import LoadReport
 
 _ASK = "Pass convert_dtypes=True to load_state_dict to convert it"
 
@@ -47,18 +50,12 @@ class StateReader:
         self._converter = Converter(self.kept, name, param)
 
     def own(self, saved: dict[str, Any], mode: str, converts: bool) -> dict[str, SavedEntry]:
-        if converts:
-            saved = self._converter.in_these_dtypes(saved)
-        else:
-            saved = self._converter.for_these_shards(self._upgraded(self._with_todays_keys(saved)))
+        saved = self._upgraded(self._with_todays_keys(saved))
+        saved = {key: as_entry(entry, self.kept[key]) if key in self.kept else entry for key, entry in saved.items()}
+        saved = self._converter.in_these_dtypes(saved) if converts else self._converter.for_these_shards(saved)
         wanted = {key: (own.shape, own.spec) for key, own in self.kept.items()}
-        swaps = any(placed.stage.eval_weights for placed in self.resolved.stages_on(self.route))
-        if mode == "eval" and swaps and self.param.numel():
-            if TRAIN_WEIGHTS not in saved:
-                raise refusal(
-                    "it was saved after eval(), but lacks the training weights. Call eval() before loading too"
-                )
-            wanted[TRAIN_WEIGHTS] = self.param.shape, EntrySpec(self.param.dtype, full_dims(self.param.ndim))
+        if mode == "eval" and self.param.numel() and (TRAIN_WEIGHTS in saved or self._swapping_stages()):
+            wanted[TRAIN_WEIGHTS] = self._train_weights(saved)
         for key, entry in saved.items():
             if isinstance(entry, Tensor) and key in wanted and entry.dtype != wanted[key][1].dtype:
                 advice = f". {_ASK}" * (not converts and wanted[key][1].is_elementwise)
@@ -66,13 +63,73 @@ class StateReader:
         missing = [key for key, (_, spec) in wanted.items() if key not in saved and not spec.is_optional]
         extra = [key for key in saved if key not in wanted]
         if missing:
-            raise refusal(f"the state of {self.name!r} lacks {missing}" + f", and has {extra} instead" * bool(extra))
+            raise misfit(f"the state of {self.name!r} lacks {missing}" + f", and has {extra} instead" * bool(extra))
         if extra:
             why = " (a run in 16 bits keeps more for its rounding)" * (self.param.dtype.itemsize > 2)
-            raise refusal(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
+            raise misfit(f"the state of {self.name!r} has {extra}, which this optimizer has no place for{why}")
         return {key: self._checked(key, entry, *wanted[key]) for key, entry in saved.items()}
 
-    def adamw(self, saved: dict[str, Any], converts: bool) -> dict[str, SavedEntry]:
+    def what_fits(
+        self, saved: dict[str, Any], sources: dict[PlacedStage, str], mode: str, report: "LoadReport"
+    ) -> dict[str, SavedEntry]:
+        """`sources` has each stage's saved name. A stage in which a shape differs starts afresh as a whole."""
+        left, loaded = dict(saved), {}
+        if mode == "eval" and (TRAIN_WEIGHTS in saved or (saved and sources.keys() & self._swapping_stages())):
+            shape, spec = self._train_weights(saved)
+            if not isinstance(weights := saved[TRAIN_WEIGHTS], Tensor) or weights.shape == shape:
+                loaded[TRAIN_WEIGHTS] = self._checked(TRAIN_WEIGHTS, left.pop(TRAIN_WEIGHTS), shape, spec)
+        swapped = {key: entry.tensor for key, entry in loaded.items()}
+        # The last stage to use a name owns it.
+        for placed in (each for each in reversed(self.resolved.stages_on(self.route)) if each in sources):
+            found = self._keys_in(left, placed, sources[placed])
+            if entries := self._of_stage(placed, {name: left[key] for name, key in found.items()}, swapped):
+                loaded |= entries
+                left = {key: entry for key, entry in left.items() if key not in found.values()}
+        report.dropped.extend(f"{self.name}: {key}" for key in left)
+        return {key: loaded[key] for key in (*self.kept, TRAIN_WEIGHTS) if key in loaded}
+
+    def _keys_in(self, saved: dict[str, Any], placed: PlacedStage, source: str) -> dict[str, str]:
+        """The saved key of each entry that the stage may have had, in these dtypes or in others."""
+        names = list(kept_by(placed, self.kept)[0])
+        if names:
+            names += [each.entry for each in placed.stage.remainders]
+        names += [extra_name(name, SCALE) for name in names]
+        return {name: key for name in names for key in (name, f"{source}.{name}") if key in saved}
+
+    def _of_stage(self, placed: PlacedStage, saved: dict[str, Any], swapped: dict[str, Any]) -> dict[str, SavedEntry]:
+        kept = {own.name: own for own in self.kept.values() if own.placed is placed}
+        saved = {name: as_entry(entry, kept[name]) if name in kept else entry for name, entry in saved.items()}
+        for name, entry in saved.items():
+            own = kept.get(name)
+            shape = own.shape if own else self.param.shape
+            if not isinstance(entry, Tensor):
+                check_entry(entry, f"{name} of {self.name!r}", shape, self.param.device)
+            if entry.shape != shape and not (own.spec.belongs_to_codec if own else name.endswith(SCALE)):
+                return {}
+        converter = Converter(kept, self.name, self.param)
+        is_as_here = {name: entry.dtype for name, entry in saved.items()} == {n: e.spec.dtype for n, e in kept.items()}
+        saved = converter.for_these_shards(saved) if is_as_here else converter.in_these_dtypes(saved | swapped)
+        keys, entries = kept_by(placed, self.kept)[0], {}
+        for name, entry in ((name, entry) for name, entry in saved.items() if name in kept):
+            if entry.is_floating_point() != kept[name].spec.dtype.is_floating_point or entry.is_complex():
+                raise refusal(f"{name} of {self.name!r} is {entry.dtype} in it, but {kept[name].spec.dtype} here")
+            entries[keys[name]] = self._checked(name, entry, kept[name].shape, kept[name].spec)
+        return entries
+
+    def _swapping_stages(self) -> list[PlacedStage]:
+        return [placed for placed in self.resolved.stages_on(self.route) if placed.stage.eval_weights]
+
+    def _train_weights(self, saved: dict[str, Any]) -> tuple[torch.Size, EntrySpec]:
+        if TRAIN_WEIGHTS not in saved:
+            raise refusal(
+                f"it was saved after eval(), but lacks the training weights ({TRAIN_WEIGHTS}). "
+                "Call eval() before loading too"
+            )
+        return self.param.shape, EntrySpec(self.param.dtype, full_dims(self.param.ndim))
+
+    def torchs(
+        self, saved: dict[str, Any], converts: bool, strict: bool, report: "LoadReport"
+    ) -> dict[str, SavedEntry]:
         """torch's entries go to the stage whose rules have just those. The other stages start fresh."""
         for placed in self.resolved.stages_on(self.route):
             keys, coding = kept_by(placed, self.kept)
@@ -80,12 +137,20 @@ class StateReader:
                 continue
             if coding.in_blocks and not converts:
                 raise refusal(f"the state of {self.name!r} is torch's, and would be rounded to 8 bits. {_ASK}")
-            entries = {name: as_real(torch.as_tensor(entry)) for name, entry in saved.items()}
+            given = {name: as_entry(entry, self.kept[keys[name]]) for name, entry in saved.items()}
+            entries = {name: as_real(each) if isinstance(each, Tensor) else each for name, each in given.items()}
+            if not strict and any(
+                getattr(each, "shape", None) != self.kept[keys[name]].shape for name, each in entries.items()
+            ):
+                break
             for name, entry in entries.items():
                 self._checked(keys[name], entry, self.kept[keys[name]].shape, coding.specs[name])
             stored = self._converter.encoded(placed, entries)
             return {key: SavedEntry(entry, self.kept[key].spec, self.name, self.param) for key, entry in stored.items()}
-        raise refusal(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
+        if strict and saved:
+            raise misfit(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
+        report.dropped.extend(f"{self.name}: {key}" for key in saved)
+        return {}
 
     def _with_todays_keys(self, saved: dict[str, Any]) -> dict[str, Any]:
         """An optional stage that was not there could not take an entry's name from an earlier stage."""

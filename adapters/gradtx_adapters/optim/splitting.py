@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from gradtx.config.values import nearest, read_numbers
+from gradtx.core.hyperparameters import LR_MULTIPLIER
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import check_parameter
-from gradtx_adapters.optim.groups import OWN_KEY, Group, given_names, names, parameters
+from gradtx_adapters.optim.groups import OWN_KEY, Group, check_multiplier, given_names, names, parameters
 
 # Groups may hold any key, so only those that other optimizers act on can be known for mistakes.
 _ACTS_IF_SET = "lr betas eps weight_decay momentum dampening max_norm max_grad_norm max_grad_norm_ratio maximize"
@@ -17,7 +19,7 @@ _FIXED_BY_THE_CHAIN = "amsgrad nesterov beta1 decouple_lr scale_parameter relati
 
 
 def split(
-    resolved: ResolvedChain, group: Group, existing: list[Group], known_names: Mapping[Tensor, str]
+    resolved: ResolvedChain, group: Group, existing: list[Group], known_names: Mapping[Tensor, str], keywords: Group
 ) -> list[Group]:
     """One group for each branch, with that branch's defaults. `known_names` serve parameters that come without."""
     if not isinstance(group, dict) or "params" not in group:
@@ -53,15 +55,48 @@ def split(
     _warn_of_unused_keys(resolved, group)
     parts = []
     for route, own in (routed or {(): []}).items():
-        part = {key: value for key, value in group.items() if key not in (OWN_KEY, "param_names")} | {"params": own}
+        part = {key: value for key, value in (keywords | group).items() if key not in (OWN_KEY, "param_names")}
+        part["params"] = own
         for hyperparameter in resolved.hyperparameters_on(route):
             hyperparameter.choose({}, part)
-            part.setdefault(hyperparameter.key, hyperparameter.spec.default)
+            if not hyperparameter.spec.is_implicit:
+                part.setdefault(hyperparameter.key, hyperparameter.spec.default)
+        if LR_MULTIPLIER in part:
+            check_multiplier(resolved, route, part)
         labels = tuple(label for _, label in route)
         if len(routed) > 1 and isinstance(group.get("name"), str):
             part["name"] = "/".join([group["name"], *labels])  # Loggers tell groups apart by it.
         parts.append(part | ({"branch": labels} if resolved.partitions else {}))
     return parts
+
+
+def checked_keywords(resolved: ResolvedChain, keywords: Mapping[str, Any]) -> Group:
+    """The hyperparameters that an optimizer was given for all of its groups. They may come from a config."""
+    specs = {name: each.spec for each in resolved.hyperparameters for name in (each.key, each.full_name)}
+    checked = {}
+    for name, value in keywords.items():
+        if value is None and name in ("lr", "weight_decay"):
+            continue
+        if name == "weight_decay" and name not in specs and value == 0:  # Registries pass it to every optimizer.
+            continue
+        if name not in specs:
+            raise TypeError(f"Optimizer got {name!r}, which is no hyperparameter of the chain. {nearest(name, specs)}")
+        checked[name] = read_numbers(value, name)
+        specs[name].scalars(name, checked[name])
+    return checked
+
+
+def warn_of_trainers_decay(resolved: ResolvedChain, groups: list[Group], keywords: Group) -> None:
+    """Trainer writes its own `weight_decay`, which is 0 unless set, into the groups that it builds."""
+    decays = [each for each in resolved.hyperparameters if each.key == "weight_decay"]
+    wanted = max((float(keywords.get(each.key, each.spec.default)) for each in decays), default=0)
+    applied = max((float(group.get("weight_decay", 0)) for group in groups if group["params"]), default=0)
+    if wanted and wanted != applied:
+        warnings.warn(
+            f"Trainer replaces the optimizer's weight_decay of {wanted} by {applied}. Set weight_decay={wanted} in the "
+            "TrainingArguments, or build the optimizer yourself and pass optimizers=(opt, None).",
+            stacklevel=3,
+        )
 
 
 def _warn_of_unused_keys(resolved: ResolvedChain, group: Group) -> None:

@@ -6,17 +6,17 @@ It keeps no tensor, not even weakly: a weak reference would stop `torch.utils.sw
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
-from gradtx.core.engine import State
 from gradtx.core.entries import EntrySpec
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
+from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, why_eager
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TensorSpec, TrackedParam
@@ -34,7 +34,7 @@ class Holdings(NamedTuple):
 
     groups: list[Group]
     state: dict[Tensor, Any]
-    shared: State
+    shared: MutableMapping[str, Entries]
     home: torch.device | None = None  # Of the shared state, if other parameters than these decide it.
 
 

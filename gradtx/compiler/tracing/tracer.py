@@ -131,6 +131,9 @@ class _Tracer(StepHooks):
             self.findings.sized.add(family)
         return recorded.result
 
+    def is_number(self, value: object) -> bool:
+        return isinstance(value, Tensor) and super().is_number(value) and not self.known.node(value).is_opaque
+
     def hold(self, is_open: Tensor, new: Tensor, old: Tensor) -> Tensor:
         if self.known.node(old).is_opaque:
             return self.known.make(self.graph.where(*map(self.known.node, (is_open, new, old))))

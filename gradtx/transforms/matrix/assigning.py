@@ -72,6 +72,8 @@ def muon_with_adamw(
     return _by_name({label: branch for label, branch in branches.items() if label in used}, labels)
 
 
+vars(muon_with_adamw)["passes_keywords_to"] = muon  # So that configs can check and read them.
+
 _LABELS = {
     "hidden matrices": "muon",
     "convolutions": "muon_flatten",
