@@ -48,6 +48,7 @@ def test_docstring_examples_give_what_they_show():
         each.name
         for package in (gx, gradtx_adapters)
         for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        if not each.name.endswith("olmo_core")  # It needs a package that pins an older torch.
     ]
     results = [doctest.testmod(importlib.import_module(name), extraglobs={"gx": gx, "torch": torch}) for name in found]
     assert sum(result.attempted for result in results) > 20

@@ -164,7 +164,7 @@ class PlacedHyperparameter:
         if key not in group:
             return self.spec.scalars(key, self.spec.default)
         value = group[key]
-        if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1 and value.layout == torch.strided:
             value = value.item()
         if isinstance(value, float) and value < 0 == self.spec.interval.low:
             # A scheduler that aims at 0 can round past it.

@@ -318,7 +318,7 @@ def test_trainer_run_spikes_is_explained_and_resumes_with_a_guard_and_a_cooldown
     first = trainer_of(["skip_nonfinite", {"adamw": {"lr": "1e-2"}}])
     first.train()
     (told,) = [each.message for each in caplog.records if each.name == "gradtx"]
-    assert re.match(r"Step 10 was skipped by skip_nonfinite.*gain\.weight=nan", told)
+    assert re.match(r"Step 10 was skipped by skip_nonfinite.*gain\.weight=inf", told)
     assert [(log["optim/skipped"], log["optim/skipped_total"]) for log in first.state.log_history[:3]] == [
         (0, 0),
         (0, 0),

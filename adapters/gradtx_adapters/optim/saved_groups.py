@@ -6,12 +6,15 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from gradtx.core.hyperparameters import LR_MULTIPLIER, PlacedHyperparameter
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparameters import LR_MULTIPLIER, Interval, PlacedHyperparameter
 from gradtx.core.placing import SCHEDULE_COUNT
 from gradtx.core.resolving import ResolvedChain
 from gradtx_adapters.optim import from_torch
 from gradtx_adapters.optim.checkpoints import hidden_defaults
-from gradtx_adapters.optim.groups import OWN_KEY, Group, check_multiplier, route_of
+from gradtx_adapters.optim.groups import MULTIPLIER, OWN_KEY, Group, check_multiplier, route_of
 from gradtx_adapters.optim.loaded import LoadReport
 from gradtx_adapters.optim.matching import match_stages
 from gradtx_adapters.optim.refusing import misfit, refusal
@@ -42,8 +45,10 @@ class GroupReader:
             values = self._values(index, group, saved, own)
         try:
             for hyperparameter in own:
-                hyperparameter.choose({}, group | values)
+                for number in hyperparameter.choose({}, group | values):
+                    _check_number(hyperparameter.key, hyperparameter.spec.interval, number)
             if LR_MULTIPLIER in values:
+                _check_number(LR_MULTIPLIER, MULTIPLIER.interval, values[LR_MULTIPLIER])
                 check_multiplier(resolved, route, group | values)
         except (TypeError, ValueError) as error:
             raise refusal(f"in param group {index}, {str(error).rstrip('.')}") from None
@@ -124,3 +129,9 @@ class GroupReader:
             return not hyperparameter.spec.scheduled and SCHEDULE_COUNT not in self._checkpoint.shared.get(stage, {})
         saved: Any = self._saved_defaults.get(f"{stage}.{hyperparameter.spec.name}")
         return bool(saved == self._defaults.get(hyperparameter.full_name))
+
+
+def _check_number(key: str, interval: Interval, number: object) -> None:
+    """A step cannot check a tensor on a device, but a load may wait for it."""
+    is_readable = isinstance(number, Tensor) and not number.is_meta and number.layout == torch.strided
+    interval.check(key, number.item() if is_readable and number.numel() == 1 else number)  # type: ignore[attr-defined]
