@@ -18,7 +18,19 @@ from gradtx.core.calls import factory
 from gradtx.core.hyperparameters import Interval, Schedule
 from gradtx.core.limits import MOST_VALUES, check_count, check_limit
 
-__all__ = ["cosine", "custom", "inverse_sqrt", "join", "linear", "warmup", "warmup_stable_decay"]
+__all__ = [
+    "cosine",
+    "cosine_restarts",
+    "custom",
+    "exponential",
+    "inverse_sqrt",
+    "join",
+    "linear",
+    "one_cycle",
+    "polynomial",
+    "warmup",
+    "warmup_stable_decay",
+]
 
 _VALUE = Interval("[0, inf)")
 
@@ -47,7 +59,7 @@ def cosine(peak: float, steps: int, end: float = 0.0, warmup_steps: int = 0) -> 
     check_count("warmup_steps", warmup_steps, 0)
     check_count("steps", steps, warmup_steps + 1)
     _VALUE.check("peak", peak)
-    decay = _ramp(peak, end, steps - warmup_steps, lambda progress: (1 - torch.cos(math.pi * progress)) / 2)
+    decay = _ramp(peak, end, steps - warmup_steps, _half_cosine)
     return _after_warmup(decay, peak, warmup_steps)
 
 
@@ -72,6 +84,68 @@ def warmup_stable_decay(
 
 
 @factory
+def exponential(
+    start: float, rate: float, steps: int = 1, staircase: bool = False, end: float | None = None
+) -> Schedule:
+    """Follow `start * rate ** (count / steps)` as far as `end`, or with `staircase` in whole powers."""
+    check_count("steps", steps, 1)
+    if Interval("(0, inf)").check("rate", rate) > 1 and end is None:
+        raise ValueError("A rate over 1 grows without bound, so it needs an end.")
+    low, peak = sorted([_VALUE.check("start", start), _VALUE.check("end", end or 0.0)])
+    if rate != 1 and (rate > 1) != (peak > start) and low < peak:
+        raise ValueError(f"From {start}, a rate of {rate} never reaches the end {end}.")
+
+    def value(count: Tensor) -> Tensor:
+        periods = (count / steps).floor() if staircase else count / steps
+        return (start * rate**periods).clamp(low, peak)
+
+    return Schedule(value, low, peak)
+
+
+@factory
+def polynomial(start: float, end: float, steps: int, power: float = 1.0) -> Schedule:
+    """Follow `end + (start - end) * (1 - count / steps) ** power`, and stay at `end`."""
+    Interval("(0, inf)").check("power", power)
+    return _ramp(start, end, steps, lambda progress: 1 - (1 - progress) ** power)
+
+
+@factory
+def one_cycle(
+    peak: float, steps: int, pct_start: float = 0.3, div_factor: float = 25.0, final_div_factor: float = 1e4
+) -> Schedule:
+    """Rise from `peak / div_factor` for the share `pct_start` of the steps, then fall to that over `final_div_factor`.
+
+    Both parts are half a cosine. Smith and Topin 2018, arXiv:1708.07120.
+    """
+    check_count("steps", steps, 2)
+    rising = max(1, int(Interval("(0, 1)").check("pct_start", pct_start) * steps))
+    start = _VALUE.check("peak", peak) / Interval("[1, inf)").check("div_factor", div_factor)
+    end = start / Interval("[1, inf)").check("final_div_factor", final_div_factor)
+    return join([_ramp(start, peak, rising, _half_cosine), _ramp(peak, end, steps - rising, _half_cosine)], [rising])
+
+
+@factory
+def cosine_restarts(peak: float, steps: int, growth: int = 1, end: float = 0.0) -> Schedule:
+    """Fall to `end` along half a cosine, again and again. The first fall takes `steps`.
+
+    Each is `growth` times as long as the last. Loshchilov and Hutter 2017, arXiv:1608.03983.
+    """
+    check_count("steps", steps, 1)
+    check_count("growth", growth, 1)
+    fall = _ramp(_VALUE.check("peak", peak), end, steps, _half_cosine)
+
+    def value(count: Tensor) -> Tensor:
+        if growth == 1:
+            return fall.function(count - (count / steps).floor() * steps)
+        # Half a step keeps the logarithm's rounding away from the restarts.
+        restarts = (((count + 0.5) / steps * (growth - 1) + 1).log() / math.log(growth)).floor()
+        stretch = (float(growth) ** restarts).round()
+        return fall.function((count - steps * (stretch - 1) / (growth - 1)) / stretch)
+
+    return Schedule(value, fall.low, fall.peak)
+
+
+@factory
 def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Schedule:
     """Switch to the next schedule at each boundary. Each counts from its own start; a number is a constant."""
     if len(boundaries) != len(schedules) - 1:
@@ -90,6 +164,10 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
         return result
 
     return Schedule(value, min(piece.low for piece in pieces), max(piece.peak for piece in pieces), count)
+
+
+def _half_cosine(progress: Tensor) -> Tensor:
+    return (1 - torch.cos(math.pi * progress)) / 2
 
 
 def _ramp(start: float, end: float, steps: int, ease: Callable[[Tensor], Tensor]) -> Schedule:

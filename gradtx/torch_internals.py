@@ -139,3 +139,10 @@ def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second or two that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode autograd or a tracer must see each operation."""
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    is_traced = proxy is not None or torch._C._get_tracing_state() is not None
+    return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -10,7 +10,7 @@ import yaml
 
 import gradtx as gx
 from tests.support.runs import Run, assert_same_bits
-from tests.testing.test_kit import SHIPPED
+from tests.testing.test_kit import PARTS, SHIPPED
 
 MODEL = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 1))
 
@@ -47,7 +47,7 @@ def trajectory(tx, names=("matrix", "other")):
     return Run(tx, dict.fromkeys(names, torch.ones(3, 3)), False).train(range(3)).snapshot()
 
 
-@pytest.mark.parametrize("tx", SHIPPED + MORE, ids=lambda tx: repr(tx).split("(")[0])
+@pytest.mark.parametrize("tx", SHIPPED + PARTS + MORE, ids=lambda tx: repr(tx).split("(")[0])
 def test_transform_survives_a_yaml_and_a_json_file(tx, tmp_path):
     (file := tmp_path / "chain.yaml").write_text(yaml.safe_dump(config := gx.to_config(tx)))
     expected = trajectory(tx)

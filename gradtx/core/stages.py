@@ -121,7 +121,7 @@ class Stage:
     def initial_entries(self, name: str, param: Tensor, encode: Encode = Coding.encode_initial) -> Entries:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
-            entries = _made_by(self.init, param)
+            entries = _made_by(self.init, param, name)
             stored = encode(self.coding(param, entries), entries, param) if self.codec else entries
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
@@ -143,8 +143,10 @@ class Stage:
 _PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights", "refit")
 
 
-def _made_by(init: Initializer | None, param: Tensor) -> Entries:
-    return init.as_returned(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype) if init else {}
+def _made_by(init: Initializer | None, param: Tensor, name: str = "") -> Entries:
+    if init is None:
+        return {}
+    return init.as_returned(param.to(working_dtype(param.dtype)), stored_dtype=param.dtype, param_name=name)
 
 
 def _shape(tensor: Tensor) -> Shape:

@@ -1,10 +1,12 @@
 """Transforms as pure functions over pytrees."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import optree
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx.core.calls import Built, factory
 from gradtx.core.engine import ParamInFlight, Step, StepHooks
@@ -20,6 +22,8 @@ from gradtx.core.tree import Flattened, PyTree, as_given, as_real
 # {stage: {"params": {parameter: entries}, "shared": entries, "metrics": entries}}, less the parts a stage lacks.
 TreeState: TypeAlias = dict[str, dict[str, Any]]
 
+_APPLIERS = WeakIdKeyDictionary()  # By the first tensor of some updates.
+
 
 class Transform(Built):
     """A pure function `(state, grads, params, **inputs) -> (updates, state)`, with an `init` for its state."""
@@ -30,7 +34,13 @@ class Transform(Built):
 
     def init(self, params: PyTree) -> TreeState:
         """The state before the first step. Its layout never changes."""
-        given = Flattened(params).tensors
+        tree = Flattened(params)
+        return self._laid_out(
+            tree, lambda placed, name: placed.stage.initial_entries(name, as_real(tree.tensors[name]))
+        )
+
+    def _laid_out(self, tree: Flattened, entries_of: Callable[[PlacedStage, str], Entries]) -> TreeState:
+        given = tree.tensors
         routes = {name: self._resolved.route(name, param) for name, param in given.items()}
         self._resolved.check_routes(routes)
         real = {name: as_real(param) for name, param in given.items()}
@@ -41,7 +51,7 @@ class Transform(Built):
         for placed in self._resolved.stages:
             names = passing[placed.name]
             parts = {
-                "params": {name: placed.stage.initial_entries(name, real[name]) for name in names if placed.stage.init},
+                "params": {name: entries_of(placed, name) for name in names if placed.stage.init},
                 "shared": placed.initial_shared(device),
                 "metrics": {
                     name: torch.zeros((), dtype=dtype, device=device) for name in placed.initial_metrics(names)
@@ -70,7 +80,7 @@ class Transform(Built):
             for where in devices
         }
         routes = {name: resolved.route(name, param) for name, param in tree.tensors.items()}
-        _check_state(resolved, state, routes)
+        check_state(resolved, state, routes)
         in_flight = []
         for name, param in tree.tensors.items():
             grad = flat_grads[name]
@@ -107,9 +117,23 @@ def chain(*transforms: Transform) -> Transform:
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """Add updates to parameters, rounding once to each parameter's dtype. A `None` update changes nothing."""
+    if not torch.compiler.is_compiling() and _APPLIERS:
+        applier = None if (first := _first_leaf(updates)) is None else _APPLIERS.get(first)
+        if applier and (moved := applier(params, updates)) is not None:
+            return moved
     tree = Flattened(params)
     pairs = zip(tree.tensors.values(), tree.match(updates, "updates").values(), strict=True)
     return tree.rebuild([param if update is None else add_update(param, update) for param, update in pairs])
+
+
+def remember_applier(updates: PyTree, applier: Callable[[PyTree, PyTree], PyTree | None]) -> None:
+    """Have `apply_updates` try a faster way with these updates. That gives None for whatever it cannot take."""
+    if (first := _first_leaf(updates)) is not None:
+        _APPLIERS[first] = applier
+
+
+def _first_leaf(tree: PyTree) -> Tensor | None:
+    return next((leaf for leaf in optree.tree_iter(tree) if isinstance(leaf, Tensor) and leaf.numel()), None)
 
 
 def add_update(param: Tensor, update: Tensor) -> Tensor:
@@ -158,7 +182,7 @@ def metric_dtype(params: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(param.dtype.to_real() == torch.float64 for param in params) else torch.float32
 
 
-def _check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> None:
+def check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> None:
     if not isinstance(state, dict) or CHAIN not in state:
         raise TypeError("A transform is called as tx(state, grads, params), with a state from tx.init(params).")
     passing = resolved.names_by_stage(routes.items())

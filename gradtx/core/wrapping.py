@@ -47,6 +47,11 @@ def watch(watcher: Transform, tx: Transform, entries: Iterable[str]) -> Transfor
     return Transform((dataclasses.replace(stages[0], watch=Watch(names(entries), len(watched))), *watched))
 
 
+def with_settings(tx: Transform, **settings: object) -> Transform:
+    """Note fixed settings on the stages of `tx`, so that they can be compared with those in torch's checkpoints."""
+    return map_stages(tx, lambda stage: dataclasses.replace(stage, fixed={**stage.fixed, **settings}))
+
+
 def branch(
     branches: Mapping[str, Transform], choose: Callable[[str, Tensor], str], must_match: tuple[str, ...]
 ) -> Transform:

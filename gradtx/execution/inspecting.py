@@ -22,8 +22,11 @@ NATIVE_FROM = 64
 class Inspector:
     """Serves while the written tensors keep their kinds, and none comes to share memory with another."""
 
-    def __init__(self, parameters: ParameterSet, written: Sequence[Tensor], may_compile: bool) -> None:
-        self.parameters = parameters
+    def __init__(
+        self, parameters: ParameterSet, written: Sequence[Tensor], may_compile: bool, is_in_place: bool = True
+    ) -> None:
+        """Unless the step `is_in_place`, it writes only fresh tensors, so the others may share memory."""
+        self.parameters, self._is_in_place = parameters, is_in_place
         arguments = written, len(parameters.tracked), _nowhere(parameters.device).data_ptr() if _fits(parameters) else 0
         walker = load_walker() if may_compile and _fits(parameters) and len(written) >= NATIVE_FROM else None
         self.why_slow = walker if isinstance(walker, str) else None
@@ -39,7 +42,7 @@ class Inspector:
         # Tensors that shared memory may have moved apart.
         if finding == Finding.CHANGED or (finding == Finding.MOVED and was_guarded and self.parameters.why_eager):
             return None
-        if finding == Finding.MOVED or not was_guarded:
+        if self._is_in_place and (finding == Finding.MOVED or not was_guarded):
             spans, sharing = _find_sharing(written)
             if sharing and _fits(self.parameters):
                 return None

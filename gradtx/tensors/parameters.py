@@ -35,6 +35,9 @@ class TensorSpec(NamedTuple):
 StateSpec: TypeAlias = dict[str, dict[str, TensorSpec]]  # By stage and entry.
 # In place of a stage, which cannot have this name: where the elements of some rows lie in the whole parameter.
 POSITIONS = ""
+# For a step that changes no argument. Before a stage's name: the entries that take its new state. Alone: the entry that
+# takes the "update", or the moved "param".
+FRESH = "\0"
 
 
 class TrackedParam(NamedTuple):

@@ -46,12 +46,14 @@ def check_transform(
     Args:
         tx: Any transform. Inputs that it requires, such as `loss`, are made up.
         only: Names of the laws to check. The default is all.
-        waive: Names of laws to leave out.
+        waive: Names of laws to leave out. "compiled" takes "fused" with it, since both need kernels.
         params: A strategy for the parameters. The default is `param_trees` of every rank that `tx.init` accepts.
         example: Check this example alone.
-        max_examples: For each law. "compiled" gets a quarter of them, since each may build kernels.
+        max_examples: For each law. "compiled" and "fused" get a quarter, since each may build kernels.
     """
     chosen, waived = names(LAWS if only is None else only), names(waive)
+    if only is None and "compiled" in waived:
+        waived += ("fused",)
     for name in (*chosen, *waived):
         if name not in LAWS:
             raise ValueError(f"There is no law {name!r}. The laws are {list(LAWS)}.")
@@ -61,7 +63,7 @@ def check_transform(
         params = param_trees(ranks=_accepted_ranks(tx))
     for name in (name for name in chosen if name not in waived):
         strategy = st.just(example) if example else examples(params, extreme=name in _FOR_EXTREME_VALUES)
-        count = max(1, max_examples // 4) if name == "compiled" else max_examples
+        count = max(1, max_examples // 4) if name in ("compiled", "fused") else max_examples
         headline = f"{tx!r} breaks the law {name!r}. {LAWS[name].__doc__}"
         _search(
             name,

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -136,9 +137,46 @@ def compiled(tx: gx.Transform, example: Example) -> None:
         _expect_close(other, value, max(1e-3, 4 * precision) * _largest(value) + 1e-5, name)
 
 
+def fused(tx: gx.Transform, example: Example) -> None:
+    """The fused pure call agrees with the plain one, and changes no argument."""
+    fast, params = gx.fuse(tx), example.params
+    state = tx.init(params)
+    for index, grads in enumerate(example.grads):
+        arguments = {"state": state, "grads": grads, "params": params}
+        before = map_tensors(torch.clone, arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "fuse runs the plain rules")
+            got = fast(state, grads, params, **step_inputs(tx, index))
+        expect_same_bits(arguments, before, f"step {index} changed an argument when fused")
+        updates, state = tx(state, grads, params, **step_inputs(tx, index))
+        ours, theirs = _named(got), _named((updates, state))
+        _expect(ours.keys() == theirs.keys(), f"{sorted(ours.keys() ^ theirs.keys())} came or went when fused")
+        # The last bit of a result can tip the rounding of a 16-bit parameter, or of narrow state.
+        leaves = Flattened(params).tensors.values()
+        rounding = max((torch.finfo(each.dtype).eps * _largest(each) for each in leaves), default=0)
+        for name, expected in theirs.items():
+            _expect(ours[name].dtype == expected.dtype, f"{name} is {ours[name].dtype} when fused")
+            share = 1e-3 if expected.dtype.itemsize > 2 else 2e-2
+            _expect_close(ours[name], expected, share * _largest(expected) + 4 * rounding + 1e-6, name)
+        moved = gx.apply_updates(params, got[0])
+        expect_same_bits(moved, gx.apply_updates(params, map_tensors(torch.clone, got[0])), "apply_updates differs")
+        params = gx.apply_updates(params, updates)
+
+
 LAWS: Mapping[str, Callable[[gx.Transform, Example], None]] = {
     law.__name__: law
-    for law in (no_mutation, deterministic, structure, state_layout, finite, no_host_reads, gates, resume, compiled)
+    for law in (
+        no_mutation,
+        deterministic,
+        structure,
+        state_layout,
+        finite,
+        no_host_reads,
+        gates,
+        resume,
+        compiled,
+        fused,
+    )
 }
 
 

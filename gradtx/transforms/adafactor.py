@@ -6,51 +6,63 @@ from torch import Tensor
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, per_tensor, within
 from gradtx.core.hyperparameters import HyperparameterSpec, implicit
 from gradtx.core.numerics import safe_sqrt, widen
-from gradtx.transforms.adam import zero_step
 from gradtx.transforms.clipping import clip_by_block_rms
+from gradtx.transforms.moments import zero_step
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_param_rms, scaled
 
 
-@factory
-def scale_by_factored_rms(decay_rate: Hyperparameter = -0.8, eps: Hyperparameter = 1e-30) -> Transform:
-    """Divide by the root of a second moment that is stored as row and column means of the last two dimensions.
+def zero_factors(param: Tensor, name: str) -> Entries:
+    """A mean square that is stored as row and column means of the last two dimensions. A vector's is stored whole."""
+    if param.ndim < 2:
+        return {name: torch.zeros_like(param)}
+    rows, columns = param.new_zeros(param.shape[:-1]), param.new_zeros(param.shape[:-2] + param.shape[-1:])
+    return {f"{name}_row": rows, f"{name}_col": columns}
 
-    The moments keep the share `1 - step ** decay_rate`. A vector's moment is stored whole.
+
+def over_factored_rms(
+    x: Tensor, of: Tensor, state: Entries, name: str, share: Tensor, eps: Tensor
+) -> tuple[Tensor, Entries]:
+    """Give the square of `of` that share of the entries of `zero_factors`, and divide `x` by their root."""
+
+    def average(key: str, square: Tensor) -> Tensor:
+        # Saturate: an infinite moment would never decay, and would make inf / inf below.
+        average = (1 - share) * state[key] + (share * (square + eps)).to(x.dtype)
+        return average.clamp(max=torch.finfo(x.dtype).max)
+
+    if x.ndim < 2:
+        second = average(name, of.square())
+        return x / safe_sqrt(second), {name: second}
+    squares = widen(of).square()
+    rows, columns = average(f"{name}_row", squares.mean(-1)), average(f"{name}_col", squares.mean(-2))
+    # Take roots before dividing: a row's share of the mean can underflow to zero.
+    by_row = safe_sqrt(widen(rows).mean(-1, keepdim=True).to(x.dtype)) / safe_sqrt(rows)
+    by_column = 1 / safe_sqrt(columns)
+    return x * by_column.unsqueeze(-2) * by_row.unsqueeze(-1), {f"{name}_row": rows, f"{name}_col": columns}
+
+
+@factory
+def scale_by_factored_rms(
+    decay_rate: Hyperparameter = -0.8, eps: Hyperparameter = 1e-30, *, beta2: Hyperparameter | None = None
+) -> Transform:
+    """Give `g / sqrt(R C / mean(R))`, where `R` and `C` average the row and column means of `g^2 + eps`.
+
+    Rows and columns are the last two dimensions, and a vector's moment is stored whole. The averages keep the share
+    `1 - t ** decay_rate`, or `beta2` if that is given.
     """
 
     def init(param: Tensor) -> Entries:
-        if param.ndim < 2:
-            return {"step": zero_step(param), "exp_avg_sq": torch.zeros_like(param)}
-        rows, columns = param.new_zeros(param.shape[:-1]), param.new_zeros(param.shape[:-2] + param.shape[-1:])
-        return {"step": zero_step(param), "exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
+        return {"step": zero_step(param)} | zero_factors(param, "exp_avg_sq")
 
-    def update(
-        state: Entries, grad: Tensor, param: Tensor, *, decay_rate: Tensor, eps: Tensor
-    ) -> tuple[Tensor, Entries]:
+    def update(state: Entries, grad: Tensor, param: Tensor, *, eps: Tensor, **decay: Tensor) -> tuple[Tensor, Entries]:
         step = state["step"] + 1
-        share = step**decay_rate
+        share = step ** decay["decay_rate"] if beta2 is None else 1 - decay["beta2"]
+        scaled, moments = over_factored_rms(grad, grad, state, "exp_avg_sq", share, eps)
+        return scaled, {"step": step} | moments
 
-        def average(name: str, square: Tensor) -> Tensor:
-            # Saturate: an infinite moment would never decay, and would make inf / inf below.
-            average = (1 - share) * state[name] + (share * (square + eps)).to(grad.dtype)
-            return average.clamp(max=torch.finfo(grad.dtype).max)
-
-        if grad.ndim < 2:
-            second = average("exp_avg_sq", grad.square())
-            return grad / safe_sqrt(second), {"step": step, "exp_avg_sq": second}
-        squares = widen(grad).square()
-        rows, columns = average("exp_avg_sq_row", squares.mean(-1)), average("exp_avg_sq_col", squares.mean(-2))
-        # Take roots before dividing: a row's share of the mean can underflow to zero.
-        by_row = safe_sqrt(widen(rows).mean(-1, keepdim=True).to(grad.dtype)) / safe_sqrt(rows)
-        by_column = 1 / safe_sqrt(columns)
-        new = {"step": step, "exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
-        return grad * by_column.unsqueeze(-2) * by_row.unsqueeze(-1), new
-
-    return per_tensor(
-        "scale_by_factored_rms", update, init, decay_rate=within(decay_rate, "(-inf, 0]"), eps=within(eps, "[0, inf)")
-    )
+    decay = {"decay_rate": within(decay_rate, "(-inf, 0]")} if beta2 is None else {"beta2": within(beta2, "[0, 1)")}
+    return per_tensor("scale_by_factored_rms", update, init, **decay, eps=within(eps, "[0, inf)"))
 
 
 @factory

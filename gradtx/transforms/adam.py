@@ -19,26 +19,12 @@ from gradtx.core import (
     within,
 )
 from gradtx.core.numerics import clip_factor, widen
+from gradtx.transforms.descending import descend
+from gradtx.transforms.moments import adam_moments, average_square, debiasing, denominator, zero_moments
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scaled
 
 Betas = Sequence[Hyperparameter]
-
-
-def zero_step(param: Tensor) -> Tensor:
-    return param.new_zeros((), dtype=torch.int64)
-
-
-def _average_square(exp_avg_sq: Tensor, grad: Tensor, beta: Tensor) -> Tensor:
-    return beta * exp_avg_sq + (1 - beta) * grad * grad
-
-
-def _debiasing(beta: Tensor, step: Tensor) -> Tensor:
-    return 1 / (1 - beta**step)
-
-
-def _denominator(exp_avg_sq: Tensor, beta: Tensor, step: Tensor, eps: Tensor) -> Tensor:
-    return safe_sqrt(exp_avg_sq) * _debiasing(beta, step).sqrt() + eps
 
 
 @factory
@@ -61,24 +47,21 @@ def scale_by_adam(
     """
 
     def init(param: Tensor) -> Entries:
-        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
-        return {"step": zero_step(param)} | dict.fromkeys(moments, torch.zeros_like(param))
+        return zero_moments(param, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad)
 
     @each_tensor(offers=["update_rms"] if offer_rms else [])
     def update(state: Entries, grad: Tensor, param: Tensor, *, betas: tuple[Tensor, Tensor], eps: Tensor) -> Output:
         beta1, beta2 = betas
-        step = state["step"] + 1
-        first = beta1 * state["exp_avg"] + (1 - beta1) * grad
-        second = _average_square(state["exp_avg_sq"], grad, beta2)
-        new = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+        new = adam_moments(state, grad, beta1, beta2)
+        step, first, second = new["step"], new["exp_avg"], new["exp_avg_sq"]
         if amsgrad:
             second = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
-        added = eps * _debiasing(beta2, step).sqrt() if debias_eps else eps
-        output = Output(first * _debiasing(beta1, step) / _denominator(second, beta2, step, added), new)
+        added = eps * debiasing(beta2, step).sqrt() if debias_eps else eps
+        output = Output(first * debiasing(beta1, step) / denominator(second, beta2, step, added), new)
         if offer_rms:
             floor = eps.square().clamp(min=torch.finfo(grad.dtype).tiny)
             # Dividing first keeps a huge gradient from making inf / inf.
-            ratios = grad / (second * _debiasing(beta2, step)).clamp(min=floor) * grad
+            ratios = grad / (second * debiasing(beta2, step)).clamp(min=floor) * grad
             output.values["update_rms"] = safe_sqrt(widen(ratios).mean())
         return output
 
@@ -90,11 +73,11 @@ def scale_by_rms(beta2: Hyperparameter = 0.999, eps: Hyperparameter = 1e-8) -> T
     """Replace the gradient by `g / (sqrt(v_hat) + eps)`: Adam with no first moment."""
 
     def init(param: Tensor) -> Entries:
-        return {"step": zero_step(param), "exp_avg_sq": torch.zeros_like(param)}
+        return zero_moments(param, "exp_avg_sq")
 
     def update(state: Entries, grad: Tensor, param: Tensor, *, beta2: Tensor, eps: Tensor) -> tuple[Tensor, Entries]:
-        step, second = state["step"] + 1, _average_square(state["exp_avg_sq"], grad, beta2)
-        return grad / _denominator(second, beta2, step, eps), {"step": step, "exp_avg_sq": second}
+        step, second = state["step"] + 1, average_square(state["exp_avg_sq"], grad, beta2)
+        return grad / denominator(second, beta2, step, eps), {"step": step, "exp_avg_sq": second}
 
     return per_tensor("scale_by_rms", update, init, beta2=within(beta2, "[0, 1)"), eps=within(eps, "[0, inf)"))
 
@@ -118,6 +101,7 @@ def adamw(
     weight_decay: Hyperparameter = 1e-2,
     amsgrad: bool = False,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """AdamW, as in `torch.optim.AdamW`. Loshchilov and Hutter 2019, arXiv:1711.05101.
@@ -127,8 +111,26 @@ def adamw(
     >>> gx.apply_updates(params, updates)
     tensor([0.9000, 1.1000])
     """
-    moments = with_state_dtype(scale_by_adam(betas, eps, amsgrad), state_dtype)
-    return chain(moments, add_decayed_weights(weight_decay), scale_by_lr(lr))
+    return descend(scale_by_adam(betas, eps, amsgrad), lr, weight_decay, True, maximize, state_dtype)
+
+
+@factory
+def adam(
+    lr: Hyperparameter = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0.0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """`torch.optim.Adam`: `p -= lr * m_hat / (sqrt(v_hat) + eps)`, with the weight decay added to the gradient.
+
+    Kingma and Ba 2015, arXiv:1412.6980.
+    """
+    return descend(scale_by_adam(betas, eps, amsgrad), lr, weight_decay, decoupled_weight_decay, maximize, state_dtype)
 
 
 @factory
@@ -146,12 +148,12 @@ def stable_adamw(
 
     With `decouple_lr` the decay is divided by `max_lr`, which defaults to the starting `lr` or a schedule's peak.
     """
-    descend = scale_by_lr(lr)
+    rate = scale_by_lr(lr)
     if decouple_lr and max_lr is None:
         max_lr = lr.peak if isinstance(lr, Schedule) else lr.clone() if isinstance(lr, Tensor) else lr  # type: ignore[assignment]
     return chain(
         with_state_dtype(scale_by_adam(betas, eps, offer_rms=True), state_dtype),
         add_decayed_weights(weight_decay, max_lr=max_lr if decouple_lr else None),
         clip_by_update_rms(),
-        descend,
+        rate,
     )

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, once, stage, within
+from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor, factory, once, stage, within
 from gradtx.transforms.adam import Betas
-from gradtx.transforms.precision import with_state_dtype
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
+from gradtx.transforms.descending import descend
+from gradtx.transforms.moments import average, sign
 
 
 @factory
@@ -20,8 +20,8 @@ def scale_by_lion(betas: Betas = (0.9, 0.99), record_cosine: bool = False) -> Tr
         return {"exp_avg": torch.zeros_like(param)}
 
     def mix(state: Entries, grad: Tensor, param: Tensor, *, betas: tuple[Tensor, Tensor]) -> tuple[Tensor, Entries]:
-        mixture, average = (beta * state["exp_avg"] + (1 - beta) * grad for beta in betas)
-        return mixture, {"exp_avg": average}
+        mixture, momentum = (average(state["exp_avg"], grad, beta) for beta in betas)
+        return mixture, {"exp_avg": momentum}
 
     # A rule of its own, so that an element gate has already zeroed what it measures.
     @each_tensor(totals={"mixture_l1": "sum", "mixture_norm": "norm", "sign_norm": "norm"})
@@ -34,8 +34,7 @@ def scale_by_lion(betas: Betas = (0.9, 0.99), record_cosine: bool = False) -> Tr
         return Output(values={"update_cos_sim": mixture_l1 / torch.where(lengths == 0, 1.0, lengths)})
 
     def take_sign(state: Entries, grad: Tensor, param: Tensor) -> Output:
-        # torch.sign turns NaN into 0, which would hide a ruined momentum for good.
-        return Output(torch.where(grad.isnan(), grad, grad.sign()))
+        return Output(sign(grad))
 
     rules = (mix, measure, report, take_sign) if record_cosine else (mix, take_sign)
     return stage("scale_by_lion", *rules, init=init, betas=within(betas, "[0, 1)", 2))
@@ -51,5 +50,4 @@ def lion(
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Lion with decoupled weight decay, as in OLMo."""
-    signs = with_state_dtype(scale_by_lion(betas, record_cosine), state_dtype)
-    return chain(signs, add_decayed_weights(weight_decay), scale_by_lr(lr))
+    return descend(scale_by_lion(betas, record_cosine), lr, weight_decay, True, state_dtype=state_dtype)

@@ -3,32 +3,45 @@
 import torch
 from torch import Tensor
 
-from gradtx.core import Entries, Hyperparameter, Transform, chain, factory, per_tensor, within
-from gradtx.transforms.precision import with_state_dtype
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
+from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, factory, per_tensor, within
+from gradtx.core.wrapping import with_settings
+from gradtx.transforms import moments
+from gradtx.transforms.descending import descend
 
 
 @factory
-def trace(momentum: Hyperparameter = 0.9, nesterov: bool = False, *, average: bool = False) -> Transform:
+def trace(
+    momentum: Hyperparameter = 0.9, nesterov: bool = False, *, average: bool = False, dampening: Hyperparameter = 0.0
+) -> Transform:
     """Replace the gradient by `b = momentum * b + g`, or with `nesterov` by `momentum * b + g` of the new `b`.
 
     Args:
         momentum: The share of the old buffer that is kept.
         nesterov: Look one step ahead.
         average: Weigh `g` by `1 - momentum`, as Muon does.
+        dampening: Weigh every `g` but the first by `1 - dampening`, as torch does. At 0 it is no key of the groups.
     """
+    is_damped = not isinstance(dampening, int | float) or dampening != 0
+    if is_damped and (nesterov or average):
+        raise ValueError("dampening goes with neither nesterov nor average.")
 
     def init(param: Tensor) -> Entries:
-        return {"momentum_buffer": torch.zeros_like(param)}
+        flag = {"has_momentum": param.new_zeros((), dtype=torch.bool)} if is_damped else {}
+        return {"momentum_buffer": torch.zeros_like(param), **flag}
 
-    def update(state: Entries, grad: Tensor, param: Tensor, *, momentum: Tensor) -> tuple[Tensor, Entries]:
-        old, fresh = state["momentum_buffer"], (1 - momentum) * grad if average else grad
+    def update(state: Entries, grad: Tensor, param: Tensor, *, momentum: Tensor, **damped: Tensor) -> Output:
+        old, fresh, new = state["momentum_buffer"], (1 - momentum) * grad if average else grad, {}
+        if is_damped:
+            fresh = torch.where(state["has_momentum"] & (momentum != 0), 1 - damped["dampening"], 1.0) * grad
+            new["has_momentum"] = state["has_momentum"] | (momentum != 0)
         buffer = momentum * old + fresh
-        direction = momentum * buffer + fresh if nesterov else buffer
         # torch.optim.SGD leaves its buffer alone while the momentum is 0.
-        return direction, {"momentum_buffer": buffer if average else torch.where(momentum == 0, old, buffer)}
+        new["momentum_buffer"] = buffer if average else torch.where(momentum == 0, old, buffer)
+        return Output(momentum * buffer + fresh if nesterov else buffer, new)
 
-    return per_tensor("trace", update, init, momentum=within(momentum, "[0, 1]"))
+    damped = {"dampening": within(dampening, "[0, 1]")} if is_damped else {}
+    tx = per_tensor("trace", update, init, momentum=within(momentum, "[0, 1]"), **damped)
+    return with_settings(tx, nesterov=nesterov, average=average)
 
 
 @factory
@@ -39,7 +52,7 @@ def ema(beta1: Hyperparameter) -> Transform:
         return {"exp_avg": torch.zeros_like(param)}
 
     def update(state: Entries, grad: Tensor, param: Tensor, *, beta1: Tensor) -> tuple[Tensor, Entries]:
-        average = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        average = moments.average(state["exp_avg"], grad, beta1)
         return average, {"exp_avg": average}
 
     return per_tensor("ema", update, init, beta1=within(beta1, "[0, 1)"))
@@ -47,18 +60,20 @@ def ema(beta1: Hyperparameter) -> Transform:
 
 @factory
 def sgd(
-    lr: Hyperparameter,
+    lr: Hyperparameter = 1e-3,
     momentum: Hyperparameter | None = 0.0,
     nesterov: bool = False,
     weight_decay: Hyperparameter = 0.0,
     *,
+    dampening: Hyperparameter = 0.0,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """SGD, as in `torch.optim.SGD`.
+    """`torch.optim.SGD`: `b = momentum * b + g`, and `p -= lr * b`. Sutskever et al. 2013, PMLR 28(3).
 
     It keeps a buffer even at `momentum=0`, so that a scheduler can raise the momentum. `momentum=None` keeps none.
     """
     if momentum is None and nesterov:
         raise ValueError("nesterov needs a momentum, but momentum is None.")
-    buffer = chain() if momentum is None else trace(momentum, nesterov)
-    return chain(add_decayed_weights(weight_decay), with_state_dtype(buffer, state_dtype), scale_by_lr(lr))
+    buffer = chain() if momentum is None else trace(momentum, nesterov, dampening=dampening)
+    return descend(buffer, lr, weight_decay, False, maximize, state_dtype)

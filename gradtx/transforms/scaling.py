@@ -52,6 +52,7 @@ def add_decayed_weights(
     after_lr: bool = False,
     max_lr: float | Tensor | None = None,
     cautious: bool = False,
+    proximal: bool = False,
 ) -> Transform:
     """Add `weight_decay * param`.
 
@@ -60,7 +61,10 @@ def add_decayed_weights(
         after_lr: For a place after the rate was applied: the decay is multiplied by that `rate` too.
         max_lr: If given, the decay is divided by it, so that it follows the rate's schedule but not its size.
         cautious: Decay only the elements that the update moves toward zero, or leaves alone. arXiv:2510.12402.
+        proximal: With `after_lr`, divide the moved weights by `1 + lr * weight_decay`, as Adan does.
     """
+    if proximal and (cautious or max_lr is not None or not after_lr):
+        raise ValueError("proximal needs after_lr=True, and goes with neither max_lr nor cautious.")
 
     def update(
         state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, **factors: Tensor
@@ -72,7 +76,8 @@ def add_decayed_weights(
     def update_after_lr(
         state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, rate: Tensor, **factors: Tensor
     ) -> tuple[Tensor, Entries]:
-        return update(state, grad, param, weight_decay=weight_decay * rate, **factors)
+        decayed, _ = update(state, grad, param, weight_decay=weight_decay * rate, **factors)
+        return decayed * (1 / (1 + weight_decay * rate.abs())) if proximal else decayed, state
 
     factors = {} if max_lr is None else {"max_lr": within(max_lr, "(0, inf)")}
     rule = update_after_lr if after_lr else update

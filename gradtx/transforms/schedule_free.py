@@ -3,11 +3,23 @@
 import torch
 from torch import Tensor
 
-from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, stage, within
+from gradtx.core import (
+    Entries,
+    Hyperparameter,
+    Output,
+    Transform,
+    chain,
+    each_tensor,
+    factory,
+    per_tensor,
+    stage,
+    within,
+)
 from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
-from gradtx.transforms.adam import Betas, scale_by_rms, zero_step
+from gradtx.transforms.adam import Betas, scale_by_rms
+from gradtx.transforms.moments import average_square, denominator, rectification, zero_moments, zero_step
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights
 
@@ -19,11 +31,14 @@ def schedule_free(
     warmup_steps: int = 0,
     r: Hyperparameter = 0.0,
     weight_lr_power: Hyperparameter = 2.0,
+    *,
+    rectified: bool = False,
 ) -> Transform:
     """Take the place of both momentum and `scale_by_lr`.
 
     `z` steps by `-lr * g`. The evaluation weights `x` average it, with weights `step^r * max_lr^weight_lr_power`.
-    The parameters are the training weights, `y = beta1 * x + (1 - beta1) * z`.
+    The parameters are the training weights, `y = beta1 * x + (1 - beta1) * z`. If `rectified`, the rate is
+    multiplied by the factor that `scale_by_rectified_rms` offers.
     """
     check_count("warmup_steps", warmup_steps, 0)
 
@@ -32,7 +47,6 @@ def schedule_free(
         scalars = dict.fromkeys(["lr_max", "weight_sum", "last_beta1"], widen(param.new_zeros(())))
         return {"step": zero_step(param), "z_offset": torch.zeros_like(param), **scalars}
 
-    @each_tensor(final=True, metrics=["applied_lr"])
     def update(
         state: Entries, grad: Tensor, param: Tensor, *, lr: Tensor, beta1: Tensor, r: Tensor, weight_lr_power: Tensor
     ) -> Output:
@@ -47,13 +61,18 @@ def schedule_free(
         new = {"step": step, "z_offset": offset, "lr_max": lr_max, "weight_sum": weight_sum, "last_beta1": beta1}
         return Output(move, new, {"applied_lr": lr})
 
+    def update_rectified(
+        state: Entries, grad: Tensor, param: Tensor, *, lr: Tensor, rectification: Tensor, **others: Tensor
+    ) -> Output:
+        return update(state, grad, param, lr=lr * rectification, **others)
+
     def averaged(state: Entries, param: Tensor) -> Tensor:
         beta1 = torch.where(state["step"] > 0, state["last_beta1"], 1.0)
         return param + (1 - 1 / beta1) * state["z_offset"]
 
     return stage(
         "schedule_free",
-        update,
+        each_tensor(final=True, metrics=["applied_lr"])(update_rectified if rectified else update),
         init=init,
         eval_weights=averaged,
         lr=within(lr, "[0, inf)"),
@@ -81,5 +100,76 @@ def schedule_free_adamw(
         scale_by_rms(betas[1], eps),
         add_decayed_weights(weight_decay),
         schedule_free(lr, betas[0], warmup_steps, r, weight_lr_power),
+    )
+    return with_state_dtype(tx, state_dtype)
+
+
+@factory
+def scale_by_rectified_rms(
+    beta2: Hyperparameter = 0.999, eps: Hyperparameter = 1e-8, silent_sgd_phase: bool = True
+) -> Transform:
+    """Give `g` until `v` averages over 4 steps in effect, and then `g / (sqrt(v_hat) + eps)`.
+
+    It offers RAdam's factor as `rectification`. Until then that is 0, or 1 without `silent_sgd_phase`.
+    Liu et al. 2020, arXiv:1908.03265.
+    """
+
+    def init(param: Tensor) -> Entries:
+        return zero_moments(param, "exp_avg_sq")
+
+    @each_tensor(offers=["rectification"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, beta2: Tensor, eps: Tensor) -> Output:
+        step, second = state["step"] + 1, average_square(state["exp_avg_sq"], grad, beta2)
+        is_usable, factor = rectification(beta2, step, least_length=4)
+        direction = torch.where(is_usable, grad / denominator(second, beta2, step, eps), grad)
+        offers = {"rectification": torch.where(is_usable, factor, float(not silent_sgd_phase))}
+        return Output(direction, {"step": step, "exp_avg_sq": second}, offers)
+
+    return per_tensor(
+        "scale_by_rectified_rms", update, init, beta2=within(beta2, "[0, 1)"), eps=within(eps, "[0, inf)")
+    )
+
+
+@factory
+def schedule_free_sgd(
+    lr: Hyperparameter = 1.0,
+    momentum: Hyperparameter = 0.9,
+    weight_decay: Hyperparameter = 0.0,
+    warmup_steps: int = 0,
+    r: Hyperparameter = 0.0,
+    weight_lr_power: Hyperparameter = 2.0,
+    *,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """Schedule-free SGD: `z -= lr * (g + weight_decay * p)`, in `schedule_free`.
+
+    In param groups, `momentum` is `beta1`. Defazio et al. 2024, arXiv:2405.15682.
+    """
+    HyperparameterSpec("momentum", within(momentum, "(0, 1)"))  # Refuses it under the name that the caller used.
+    rule = with_state_dtype(schedule_free(lr, momentum, warmup_steps, r, weight_lr_power), state_dtype)
+    return chain(add_decayed_weights(weight_decay), rule)
+
+
+@factory
+def schedule_free_radam(
+    lr: Hyperparameter = 2.5e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0.0,
+    r: Hyperparameter = 0.0,
+    weight_lr_power: Hyperparameter = 2.0,
+    silent_sgd_phase: bool = True,
+    *,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """Schedule-free RAdam: `z -= lr * r * g / (sqrt(v_hat) + eps)`, with RAdam's factor `r` in place of a warm-up.
+
+    In param groups, `betas` is `beta1` and `beta2`. Defazio et al. 2024, arXiv:2405.15682.
+    """
+    HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
+    tx = chain(
+        scale_by_rectified_rms(betas[1], eps, silent_sgd_phase),
+        add_decayed_weights(weight_decay),
+        schedule_free(lr, betas[0], 0, r, weight_lr_power, rectified=True),
     )
     return with_state_dtype(tx, state_dtype)

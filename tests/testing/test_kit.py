@@ -8,6 +8,7 @@ import torch
 
 import gradtx as gx
 from gradtx.testing import LAWS, Example, LawViolation, check_matches_optimizer, check_transform, param_trees
+from tests.support.catalogue import CATALOGUE, build
 
 
 @gx.register
@@ -63,18 +64,51 @@ SHIPPED = [
     gx.stochastic_round(),
     gx.watch(gx.clip(0.5), gx.trace(), ["momentum_buffer"]),
     gx.with_state_dtype(gx.trace(), torch.bfloat16),
+    gx.add_noise(),
+    gx.fuse(gx.trace()),
+    *(build(name) for name in CATALOGUE if name not in ("adamw", "stable_adamw", "schedule_free_adamw")),
 ]
+# The rows of the catalogue have these inside them.
+PARTS = [
+    *(
+        gx.scale_by_adadelta(),
+        gx.scale_by_adagrad(),
+        gx.scale_by_adam_atan2(),
+        gx.scale_by_adamax(),
+        gx.scale_by_adan(),
+    ),
+    *(gx.scale_by_ademamix(), gx.scale_by_adopt(), gx.scale_by_asgd(), gx.scale_by_belief(), gx.scale_by_confidence()),
+    *(gx.scale_by_nadam(), gx.scale_by_prodigy(), gx.scale_by_radam(), gx.scale_by_rectified_rms()),
+    *(gx.scale_by_rmsprop(), gx.scale_by_rprop(), gx.scale_by_yogi()),
+]
+BUILDING = ["compiled", "fused"]
 
 
 @pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
-def test_shipped_transform_obeys_the_laws(tx):
+def test_shipped_transform_obeys_the_laws_that_build_nothing(tx):
+    check_transform(tx, waive=BUILDING, max_examples=5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
+def test_shipped_transform_obeys_all_laws(tx):
     check_transform(tx, max_examples=12)
+
+
+@pytest.mark.parametrize("law", BUILDING)
+def test_shipped_transforms_obey_a_law_that_builds_kernels(law):
+    """Each on a branch of its own, so that few compilers have to start. The catalogue's tests compile the others."""
+    shipped = [tx for tx in SHIPPED if repr(tx).split("(")[0] not in CATALOGUE]
+    for start in range(0, len(shipped), 8):
+        branches = {f"p{at}": tx for at, tx in enumerate(shipped[start : start + 8])}
+        params, *grads = ({name: torch.randn(3, 4) for name in branches} for _ in range(5))
+        check_transform(gx.partition(branches), only=law, example=Example(params, grads))
 
 
 def test_every_public_transform_is_among_them():
     functions = {name: getattr(gx, name) for name in gx.__all__ if inspect.isfunction(getattr(gx, name))}
     factories = {name for name, each in functions.items() if each.__annotations__.get("return") is gx.Transform}
-    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED))) == {
+    assert factories - set(re.findall(r"(\w+)\(", repr(SHIPPED + PARTS))) == {
         "per_tensor",
         "stage",
         "muon_with_adamw",
@@ -111,6 +145,7 @@ FAULTS = [
     ("gates", counting),
     ("resume", counting),
     ("compiled", counting),
+    ("fused", counting),
 ]
 
 

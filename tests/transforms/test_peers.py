@@ -2,12 +2,9 @@
 
 import numpy as np
 import optax
-import optimi
 import pytest
-import schedulefree
 import torch
-import transformers
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import gradtx as gx
@@ -36,20 +33,6 @@ def side_by_side(tx, make_peer, compile, seed=0, shapes=SHAPES, steps=8, gaps=Tr
     return run, peer, theirs
 
 
-@few
-@given(rates, betas, decays, st.booleans(), seeds)
-def test_adamw_matches_torch(compile, lr, betas, decay, amsgrad, seed):
-    args = lr, betas, 1e-8, decay, amsgrad
-    side_by_side(gx.adamw(*args), lambda params: torch.optim.AdamW(params, *args), compile, seed)
-
-
-@few
-@given(rates, st.sampled_from([(0.0, False), (0.9, False), (0.5, True)]), decays, seeds)
-def test_sgd_matches_torch(compile, lr, momentum, decay, seed):
-    options = {"momentum": momentum[0], "nesterov": momentum[1], "weight_decay": decay}
-    side_by_side(gx.sgd(lr, **options), lambda params: torch.optim.SGD(params, lr, **options), compile, seed)
-
-
 @pytest.mark.parametrize("adjust", [None, "match_rms_adamw"])
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_muon_matches_torch(compile, adjust, nesterov):
@@ -66,44 +49,6 @@ def test_muon_matches_torch(compile, adjust, nesterov):
 def test_muon_names_a_parameter_that_is_no_matrix():
     with pytest.raises(ValueError, match=r"'bias'.*partition"):
         gx.muon().init({"bias": torch.ones(3)})
-
-
-@few
-@given(st.none() | rates, st.sampled_from([None, 0.9]), decays, st.booleans(), st.booleans(), st.floats(0.3, 2), seeds)
-def test_adafactor_matches_transformers(compile, lr, beta1, decay, scale, warmup, threshold, seed):
-    options = {"lr": lr, "beta1": beta1, "weight_decay": decay, "scale_parameter": scale, "clip_threshold": threshold}
-    options |= {"warmup_init": warmup and lr is None, "decay_rate": -0.5 - seed / 2000}
-    peer = transformers.optimization.Adafactor
-    side_by_side(gx.adafactor(**options), lambda p: peer(p, relative_step=lr is None, **options), compile, seed)
-
-
-@few
-@given(rates, betas, st.sampled_from([0.0, 1e-4, 1e-3]), st.booleans(), st.sampled_from([None, 0.1]), seeds)
-def test_stable_adamw_matches_optimi(compile, lr, betas, decay, decouple_lr, max_lr, seed):
-    options = {"lr": lr, "betas": betas, "weight_decay": decay, "decouple_lr": decouple_lr, "max_lr": max_lr}
-
-    def peer(params):
-        # optimi counts steps by group, so it agrees only while every gradient is present.
-        return optimi.StableAdamW(params, foreach=False, **options)
-
-    side_by_side(gx.stable_adamw(**options), peer, compile, seed, gaps=False)
-
-
-@few
-@given(rates, betas, decays, st.sampled_from([0, 3]), st.sampled_from([0.0, 1.0]), seeds)
-def test_schedule_free_adamw_matches_its_package(compile, lr, betas, decay, warmup_steps, r, seed):
-    options = {
-        "lr": lr,
-        "betas": (max(0.3, betas[0]), betas[1]),
-        "weight_decay": decay,
-        "warmup_steps": warmup_steps,
-        "r": r,
-    }
-    tx, peer = gx.schedule_free_adamw(**options), schedulefree.AdamWScheduleFree
-    run, peer, theirs = side_by_side(tx, lambda params: peer(params, **options), compile, seed, gaps=False)
-    run.opt.eval()
-    peer.eval()
-    assert_close(run.params, theirs)
 
 
 @pytest.mark.parametrize(

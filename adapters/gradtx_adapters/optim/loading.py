@@ -96,7 +96,7 @@ class Loader:
         foreign = {key: saved.pop(key) for key in list(saved) if key not in reader.kept and self._is_foreign(key)}
         saved_group = checkpoint.groups[source.group] if source else {}
         if not checkpoint.is_ours:
-            entries = reader.torchs(saved, self._converts, self._strict, self._report)
+            entries = reader.torchs(saved, saved_group, self._converts, self._strict, self._report)
         elif self._strict:
             entries = reader.own(saved, checkpoint.mode, self._converts) if saved else {}
         else:

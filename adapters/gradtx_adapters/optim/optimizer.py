@@ -19,14 +19,14 @@ from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.reporting import SKIPS
 from gradtx.core.resolving import CHAIN, ResolvedChain
-from gradtx.core.transform import home_device
+from gradtx.core.transform import TreeState, home_device
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
 from gradtx.execution.stepper import Stepper, without_autocast
 from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import whole
-from gradtx.transforms import precision
-from gradtx_adapters.optim import checkpoints, groups, reports, swapping, true_weights
+from gradtx.transforms import cleaning, precision
+from gradtx_adapters.optim import checkpoints, groups, pure_states, reports, swapping, true_weights
 from gradtx_adapters.optim.backward_hooks import has_hook
 from gradtx_adapters.optim.callers import (
     check_zero_redundancy,
@@ -131,6 +131,8 @@ class Optimizer(torch.optim.Optimizer):
             codecs = [placed.stage.codec for placed in stages if placed.stage.init]
             dtypes = [dtype for dtype, codec in precision.CODECS.items() if codec in codecs]
             tx = chain(self.tx, precision.kahan(state_dtype=min(dtypes, key=lambda each: each.itemsize, default=None)))
+            if any(cleaning.LOWEST_WEIGHT in rule.offers for placed in stages for rule in placed.stage.rules):
+                tx = chain(tx, cleaning.keep_bounds())
         self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
         self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
         self._known_names = WeakIdKeyDictionary()
@@ -443,6 +445,23 @@ class Optimizer(torch.optim.Optimizer):
         write = true_weights.prepare_import(self._tracker, self._holdings, weights)
         with self._stepper.changing("loading weights"):
             write()
+
+    @torch.no_grad()
+    def pure_state(self) -> TreeState:
+        """A copy of the state as `opt.tx` takes it, for a dict of the trained parameters by name."""
+        self._require_training()
+        self._require_whole("pure_state()")
+        trained = self._tracker.make_state_fit(self._holdings, to_device=True)
+        return pure_states.exported(self.tx, trained, self._tracker.maker, self._holdings, self.metrics)
+
+    def load_pure_state(self, state: TreeState) -> None:
+        """Load a copy of a state of `opt.tx`, whose parameters have this optimizer's names. The groups stay."""
+        self._require_training()
+        own, holdings = self.state_dict(), self._holdings
+        trained = self._tracker.trained(holdings)
+        self.load_state_dict(
+            pure_states.as_checkpoint(state, self.tx, trained, self._tracker.maker, holdings, own), True
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""

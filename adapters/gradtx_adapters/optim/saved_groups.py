@@ -75,7 +75,11 @@ class GroupReader:
             saved = self._with_implicit(saved, own)
         else:
             # torch's group holds a scheduler's current value, which must not become the peak of a schedule.
-            saved, renamed = from_torch.group(saved, own), {each.key: None for each in own if each.spec.scheduled}
+            stages = self._resolved.stages_on(route_of(self._resolved, group))
+            saved, renamed = (
+                from_torch.group(saved, stages, self._strict),
+                {each.key: None for each in own if each.spec.scheduled},
+            )
         if not self._strict and "lr" in saved and renamed.get("lr", "lr") is None:
             renamed = renamed | {"initial_lr": None}
         values = {}

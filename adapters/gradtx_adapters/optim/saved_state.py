@@ -14,8 +14,10 @@ from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import is_dtensor
+from gradtx_adapters.optim import from_torch
 from gradtx_adapters.optim.converting import SCALE, Converter
 from gradtx_adapters.optim.entries import EntryMaker, as_entry, fitted, kept_by, keys_of
+from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.refusing import check_entry, misfit, refusal
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
@@ -128,29 +130,40 @@ class StateReader:
         return self.param.shape, EntrySpec(self.param.dtype, full_dims(self.param.ndim))
 
     def torchs(
-        self, saved: dict[str, Any], converts: bool, strict: bool, report: "LoadReport"
+        self, saved: dict[str, Any], group: Group, converts: bool, strict: bool, report: "LoadReport"
     ) -> dict[str, SavedEntry]:
-        """torch's entries go to the stage whose rules have just those. The other stages start fresh."""
-        for placed in self.resolved.stages_on(self.route):
-            keys, coding = kept_by(placed, self.kept)
-            if {name for name, spec in coding.specs.items() if not spec.belongs_to_codec} != saved.keys():
-                continue
-            if coding.in_blocks and not converts:
-                raise refusal(f"the state of {self.name!r} is torch's, and would be rounded to 8 bits. {_ASK}")
-            given = {name: as_entry(entry, self.kept[keys[name]]) for name, entry in saved.items()}
-            entries = {name: as_real(each) if isinstance(each, Tensor) else each for name, each in given.items()}
-            if not strict and any(
-                getattr(each, "shape", None) != self.kept[keys[name]].shape for name, each in entries.items()
-            ):
-                break
-            for name, entry in entries.items():
-                self._checked(keys[name], entry, self.kept[keys[name]].shape, coding.specs[name])
-            stored = self._converter.encoded(placed, entries)
-            return {key: SavedEntry(entry, self.kept[key].spec, self.name, self.param) for key, entry in stored.items()}
+        """torch's entries go to the stages that continue its rule. The other stages start fresh."""
+        saved = {name: entry for name, entry in saved.items() if entry is not None}  # As SGD's buffer may be.
+        stages, loaded = self.resolved.stages_on(self.route), dict[str, SavedEntry]()
+        specs = {placed: kept_by(placed, self.kept)[1].specs for placed in stages}
+        names = {each: {name for name, spec in own.items() if not spec.belongs_to_codec} for each, own in specs.items()}
+        for placed in from_torch.heirs(group, stages, names) if saved else ():
+            # A flag that tells whether a buffer has started is set, since torch makes none before.
+            flags = {name: torch.tensor(True) for name in names[placed] if specs[placed][name].dtype == torch.bool}
+            if names[placed] <= saved.keys() | flags.keys():
+                given = flags | {name: saved[name] for name in names[placed] - flags.keys()}
+                if entries := self._from_torch(placed, given, converts, strict):
+                    loaded, saved = loaded | entries, {name: each for name, each in saved.items() if name not in given}
         if strict and saved:
             raise misfit(f"the state of {self.name!r} has {sorted(saved)}, and no stage of this chain keeps just those")
         report.dropped.extend(f"{self.name}: {key}" for key in saved)
-        return {}
+        return {key: loaded[key] for key in self.kept if key in loaded}
+
+    def _from_torch(
+        self, placed: PlacedStage, saved: dict[str, Any], converts: bool, strict: bool
+    ) -> dict[str, SavedEntry]:
+        keys, coding = kept_by(placed, self.kept)
+        if coding.in_blocks and not converts:
+            raise refusal(f"the state of {self.name!r} is torch's, and would be rounded to 8 bits. {_ASK}")
+        entries = {}
+        for name, given in saved.items():
+            own = self.kept[keys[name]]
+            entry = as_real(entry) if isinstance(entry := as_entry(given, own), Tensor) else entry
+            if not strict and isinstance(entry, Tensor) and entry.shape != own.shape:
+                return {}
+            entries[name] = self._checked(keys[name], entry, own.shape, own.spec).tensor
+        stored = self._converter.encoded(placed, entries)
+        return {key: SavedEntry(entry, self.kept[key].spec, self.name, self.param) for key, entry in stored.items()}
 
     def _with_todays_keys(self, saved: dict[str, Any]) -> dict[str, Any]:
         """An optional stage that was not there could not take an entry's name from an earlier stage."""

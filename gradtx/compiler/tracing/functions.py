@@ -84,7 +84,35 @@ def hypot(a: Node, b: Node) -> Node:
     return (a.eq(math.inf) | b.eq(math.inf)).select(math.inf, length)
 
 
+# Of (atan(t) / t - 1) / t^2 in powers of t^2, fitted on [0, 1] by least squares. The angle is off by 3e-9 of itself.
+_ATAN: tuple[float, ...] = (
+    -0.33333295584,
+    0.1999848932,
+    -0.14263646305,
+    0.1094918251,
+    -0.08394931257,
+    0.05781536177,
+    -0.03103915788,
+)
+_ATAN += (0.01084154379, -0.00177755882)
+
+
+def _angle_in_float32(y: Node, x: Node) -> Node:
+    """Of the point (|x|, |y|), with one division and no root."""
+    y, x = absolute(y), absolute(x)
+    is_steep = y > x
+    # 0 / 0 and inf / inf are no number, but these angles are.
+    tangent = y.eq(x).select(y.eq(0).select(x.like(0), 1), is_steep.select(x, y) / is_steep.select(y, x))
+    square, series = tangent * tangent, x.like(_ATAN[-1])
+    for coefficient in reversed(_ATAN[:-1]):
+        series = series * square + coefficient
+    angle = series * square * tangent + tangent
+    return is_steep.select(-angle + math.pi / 2, angle)
+
+
 def atan(x: Node) -> Node:
+    if x.dtype == torch.float32:
+        return copysign(_angle_in_float32(x, x.like(1)), x)
     tangent = minimum(absolute(x), x.like(1e100))
     # Three halvings of the angle leave it under 0.2, where the series converges fast.
     for _ in range(3):
@@ -96,6 +124,9 @@ def atan(x: Node) -> Node:
 
 
 def atan2(y: Node, x: Node) -> Node:
+    if x.dtype == torch.float32:
+        angle = _angle_in_float32(y, x)
+        return copysign(has_sign_bit(x).select(-angle + math.pi, angle), y)
     # 0 / 0 and inf / inf are no number, but these angles are.
     slope = (y.eq(0) & ~is_nan(x)).select(0, absolute(y).eq(absolute(x)).select(1, absolute(y / x)))
     return copysign(has_sign_bit(x).select(-atan(slope) + math.pi, atan(slope)), y)

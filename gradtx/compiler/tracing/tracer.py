@@ -30,7 +30,7 @@ from gradtx.core.limits import MOST_NODES
 from gradtx.core.numbers import HyperparameterValues, Row
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import add_update
-from gradtx.tensors.parameters import POSITIONS, ParameterSet, TrackedParam
+from gradtx.tensors.parameters import FRESH, POSITIONS, ParameterSet, TrackedParam
 
 
 def trace(
@@ -106,7 +106,8 @@ class _Tracer(StepHooks):
                 assert own.update is not None
                 assert own.present is not None
                 moved = torch.where(own.present, add_update(own.param, own.update), own.param)
-                self._store(known.node(own.param), known.node(moved))
+                for kind, target in own.state.get(FRESH, {"param": own.param}).items():
+                    self._store(known.node(target), known.node(moved if kind == "param" else own.update))
                 self._write(own.state, own.metrics)
         return self.step, self.findings
 
@@ -239,8 +240,9 @@ class _Tracer(StepHooks):
 
     def _write(self, state: State, metrics: dict[str, Tensor]) -> None:
         node, dtype = self.known.node, self._metric_dtype
-        for stage, entries in self._state().items():
-            for name, old in entries.items():
+        targets = self._state()
+        for stage in (stage for stage in targets if not stage.startswith(FRESH)):
+            for name, old in targets.get(FRESH + stage, targets[stage]).items():
                 self._store(node(old), node(state[stage][name]))
         for name, value in metrics.items():
             self._store(self.graph.add(kinds.Metric(dtype, self.known.family, name=name)), node(value).to(dtype))

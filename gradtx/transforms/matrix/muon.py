@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, stage, within
 from gradtx.core.numerics import safe_sqrt, widen
+from gradtx.core.wrapping import with_settings
 from gradtx.transforms.matrix.newton_schulz import TORCHS, Coefficients, NewtonSchulz
 from gradtx.transforms.matrix.views import Matrices, Split, View
 from gradtx.transforms.momentum import trace
@@ -73,7 +74,9 @@ def orthogonalize(
     def scale(state: Entries, grad: Tensor, param: Tensor) -> Output:
         return Output() if matrices.sizes else Output(grad * shape_factor(*matrices.block_shape(grad.shape)))
 
-    return stage("orthogonalize", narrow, iterate, scale, init=init, eps=within(eps, "(0, inf)"))
+    tx = stage("orthogonalize", narrow, iterate, scale, init=init, eps=within(eps, "(0, inf)"))
+    steps = 5 if ns_steps is None else ns_steps
+    return with_settings(tx, ns_coefficients=ns_coefficients, ns_steps=steps, adjust_lr_fn=adjust_lr_fn or "original")
 
 
 @factory
