@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,15 @@ LOW_BITS = (
     "torchao AdamW8bit + clip, made for GPUs",
 )
 SPARSE = "torch SparseAdam", "gradtx mask + AdamW", "gradtx clip + mask + AdamW", "gradtx mask + 8-bit AdamW"
+PURE = (
+    "torch foreach AdamW + clip",
+    "gradtx fused pure call",
+    "gradtx fused pure call, donating",
+    "gradtx plain pure call",
+    "gradtx eager adapter",
+    "Optax AdamW + clip, under jit, not donating",
+    "Optax AdamW + clip, under jit",
+)
 # Each takes a minute to build.
 SLOW_PEERS = (
     "torch.compile(AdamW.step) + clip",
@@ -54,11 +64,27 @@ def _fresh(params: list[Tensor], grads: list[Tensor]) -> Callable[[], None]:
     return prepare
 
 
-def _ours(tx: gx.Transform, dtype: torch.dtype = torch.float32) -> "Builder":
+def ours(tx: gx.Transform, dtype: torch.dtype = torch.float32, compile: bool = True) -> "Builder":
     def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         if dtype != torch.float32:
             params = [param.detach().to(dtype).requires_grad_() for param in params]
-        return _stepping(gx.Optimizer(params, tx, compile=True), params[0].device, _fresh(params, grads))
+        return _stepping(gx.Optimizer(params, tx, compile=compile), params[0].device, _fresh(params, grads))
+
+    return build
+
+
+def _pure(tx: gx.Transform) -> "Builder":
+    """With `apply_updates`."""
+
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        weights, fresh = [param.detach() for param in params], list[Any]()
+        carried: list[Any] = [weights, tx.init(weights)]
+
+        def step() -> None:
+            updates, carried[1] = tx(carried[1], fresh[0], carried[0])
+            carried[0] = gx.apply_updates(carried[0], updates)
+
+        return Candidate(step, lambda: fresh.append([grad.clone() for grad in grads]), fresh.clear)
 
     return build
 
@@ -86,7 +112,7 @@ def _clipped(tx: gx.Transform) -> gx.Transform:
     return gx.chain(gx.clip_by_global_norm(1.0), tx)
 
 
-def _peer(make: Callable[[list[Tensor]], Any], clip: bool = True, compile: bool = False) -> "Builder":
+def peer(make: Callable[[list[Tensor]], Any], clip: bool = True, compile: bool = False) -> "Builder":
     def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         opt = make(params)
         update = torch.compile(opt.step) if compile else opt.step
@@ -176,7 +202,7 @@ def _adafactor(params: list[Tensor]) -> Any:
     return Adafactor(params)
 
 
-def _optax(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+def _optax(params: list[Tensor], grads: list[Tensor], donate: bool = True) -> Candidate:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the GPU's memory.
     import jax
     import optax
@@ -192,7 +218,7 @@ def _optax(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         updates, state = tx.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
 
-    jitted, weights = jax.jit(update, donate_argnums=(0, 1)), to_jax(params)
+    jitted, weights = jax.jit(update, donate_argnums=(0, 1) if donate else ()), to_jax(params)
     carried, fresh = [weights, tx.init(weights)], list[Any]()
 
     def step() -> None:
@@ -214,41 +240,46 @@ Builder = Callable[[list[Tensor], list[Tensor]], Candidate]
 _INT8_ADAMW = gx.adamw(LR, state_dtype=torch.int8)
 _MASKED_ADAMW = gx.chain(gx.mask_zero_grads(), gx.adamw(LR))
 CANDIDATES: dict[str, Builder] = {
-    BASELINE: _peer(lambda params: torch.optim.AdamW(params, LR, fused=True)),
-    FULL_STACK: _ours(full_stack()),
+    BASELINE: peer(lambda params: torch.optim.AdamW(params, LR, fused=True)),
+    FULL_STACK: ours(full_stack()),
     STREAM: _stream,
-    "gradtx full stack, bf16 with Kahan": _ours(full_stack(), torch.bfloat16),
-    "gradtx clip + AdamW, fp16 with Kahan": _ours(_clipped(gx.adamw(LR)), torch.float16),
-    "gradtx clip + AdamW, bf16 weights and state": _ours(
+    "gradtx full stack, bf16 with Kahan": ours(full_stack(), torch.bfloat16),
+    "gradtx clip + AdamW, fp16 with Kahan": ours(_clipped(gx.adamw(LR)), torch.float16),
+    "gradtx clip + AdamW, bf16 weights and state": ours(
         _clipped(gx.adamw(LR, state_dtype=torch.bfloat16)), torch.bfloat16
     ),
-    "gradtx clip + StableAdamW": _ours(_clipped(gx.stable_adamw(LR))),
-    "gradtx AdamW, no clip": _ours(gx.adamw(LR)),
-    ADAFACTORS[0]: _ours(gx.adafactor()),
+    "gradtx clip + StableAdamW": ours(_clipped(gx.stable_adamw(LR))),
+    "gradtx AdamW, no clip": ours(gx.adamw(LR)),
+    ADAFACTORS[0]: ours(gx.adafactor()),
     HOSTS[0]: _in_a_model(is_sharded=False),
     HOSTS[1]: _in_a_model(is_sharded=True),
-    "torch fused AdamW, no clip": _peer(lambda params: torch.optim.AdamW(params, LR, fused=True), clip=False),
-    "torch foreach AdamW + clip": _peer(lambda params: torch.optim.AdamW(params, LR, foreach=True)),
-    "optimi StableAdamW + clip": _peer(_optimi),
-    "Optax AdamW + clip, under jit": _optax,
-    ADAFACTORS[1]: _peer(_adafactor, clip=False),
-    SLOW_PEERS[0]: _peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
-    SLOW_PEERS[1]: _peer(_heavyball),
-    SLOW_PEERS[2]: _peer(_cpu_adam, clip=False),
-    LOW_BITS[0]: _ours(_clipped(_INT8_ADAMW), torch.bfloat16),
-    LOW_BITS[1]: _ours(gx.chain(_clipped(_INT8_ADAMW), gx.stochastic_round()), torch.bfloat16),
-    LOW_BITS[2]: _ours(_clipped(_INT8_ADAMW)),
-    LOW_BITS[3]: _peer(bitsandbytes_adamw),
-    LOW_BITS[4]: _peer(_torchao),
-    SPARSE[0]: _on_some_rows(_peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
-    SPARSE[1]: _on_some_rows(_ours(_MASKED_ADAMW)),
-    SPARSE[2]: _on_some_rows(_ours(_clipped(_MASKED_ADAMW))),
-    SPARSE[3]: _on_some_rows(_ours(gx.chain(gx.mask_zero_grads(), _INT8_ADAMW))),
-    MUONS[0]: _peer(lambda params: torch.optim.Muon(params, LR), clip=False),
-    MUONS[1]: _ours(gx.muon(LR)),
-    MUONS[2]: _ours(gx.muon(LR, gram=True)),
-    MUONS[3]: _ours(gx.normuon(LR)),
-    SOAPS[0]: _ten_steps(_peer(_soap, clip=False)),
-    SOAPS[1]: _ten_steps(_ours(gx.soap(LR))),
-    SOAPS[2]: _ten_steps(_peer(_heavyball_soap, clip=False)),
+    "torch fused AdamW, no clip": peer(lambda params: torch.optim.AdamW(params, LR, fused=True), clip=False),
+    PURE[1]: _pure(gx.fuse(_clipped(gx.adamw(LR)))),
+    PURE[2]: _pure(gx.fuse(_clipped(gx.adamw(LR)), donate=True)),
+    PURE[3]: _pure(_clipped(gx.adamw(LR))),
+    PURE[4]: ours(_clipped(gx.adamw(LR)), compile=False),
+    PURE[5]: partial(_optax, donate=False),
+    PURE[0]: peer(lambda params: torch.optim.AdamW(params, LR, foreach=True)),
+    "optimi StableAdamW + clip": peer(_optimi),
+    PURE[6]: _optax,
+    ADAFACTORS[1]: peer(_adafactor, clip=False),
+    SLOW_PEERS[0]: peer(lambda params: torch.optim.AdamW(params, LR), compile=True),
+    SLOW_PEERS[1]: peer(_heavyball),
+    SLOW_PEERS[2]: peer(_cpu_adam, clip=False),
+    LOW_BITS[0]: ours(_clipped(_INT8_ADAMW), torch.bfloat16),
+    LOW_BITS[1]: ours(gx.chain(_clipped(_INT8_ADAMW), gx.stochastic_round()), torch.bfloat16),
+    LOW_BITS[2]: ours(_clipped(_INT8_ADAMW)),
+    LOW_BITS[3]: peer(bitsandbytes_adamw),
+    LOW_BITS[4]: peer(_torchao),
+    SPARSE[0]: _on_some_rows(peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
+    SPARSE[1]: _on_some_rows(ours(_MASKED_ADAMW)),
+    SPARSE[2]: _on_some_rows(ours(_clipped(_MASKED_ADAMW))),
+    SPARSE[3]: _on_some_rows(ours(gx.chain(gx.mask_zero_grads(), _INT8_ADAMW))),
+    MUONS[0]: peer(lambda params: torch.optim.Muon(params, LR), clip=False),
+    MUONS[1]: ours(gx.muon(LR)),
+    MUONS[2]: ours(gx.muon(LR, gram=True)),
+    MUONS[3]: ours(gx.normuon(LR)),
+    SOAPS[0]: _ten_steps(peer(_soap, clip=False)),
+    SOAPS[1]: _ten_steps(ours(gx.soap(LR))),
+    SOAPS[2]: _ten_steps(peer(_heavyball_soap, clip=False)),
 }

@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.candidates import CANDIDATES, Candidate
+from benchmarks.candidates import CANDIDATES, Builder, Candidate
 from benchmarks.cases import Case
 from benchmarks.shapes import Shapes
 
@@ -45,7 +45,9 @@ def tensors(shapes: Shapes) -> tuple[list[Tensor], list[Tensor]]:
     return params, [torch.randn_like(param) for param in params]
 
 
-def measure(case: Case, names: list[str], rounds: int) -> tuple[list[Measured], dict[str, str]]:
+def measure(
+    case: Case, names: list[str], rounds: int, builders: Mapping[str, Builder] = CANDIDATES
+) -> tuple[list[Measured], dict[str, str]]:
     """The figures, as ratios to the first candidate's, and why each candidate that has none was left out."""
     params, grads = tensors(case.shapes)
     candidates, first_steps, left_out = {}, {}, {}
@@ -53,7 +55,7 @@ def measure(case: Case, names: list[str], rounds: int) -> tuple[list[Measured], 
         print(f"{case.title}: starting {name}", file=sys.stderr)
         try:
             with redirect_stdout(sys.stderr):
-                candidate = CANDIDATES[name](params, grads)
+                candidate = builders[name](params, grads)
                 first_steps[name] = _run(candidate, timed)
                 _run(candidate, timed)
             candidates[name] = candidate

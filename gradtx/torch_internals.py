@@ -146,3 +146,22 @@ def is_transformed() -> bool:
     proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     is_traced = proxy is not None or torch._C._get_tracing_state() is not None
     return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+class Batching:
+    """As inside `vmap`, for several batches of different sizes that never meet. Random operations raise."""
+
+    def __enter__(self) -> "Batching":
+        self._level = torch._C._functorch._vmap_increment_nesting(1, "error")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._functorch._vmap_decrement_nesting()
+
+    def batched(self, stacked: Tensor) -> Tensor:
+        return torch._C._functorch._add_batch_dim(stacked, 0, self._level)
+
+    def stacked(self, tensor: Tensor, count: int) -> Tensor:
+        """The inverse. A tensor that is the same for the whole batch is repeated."""
+        stacked: Tensor = torch._C._functorch._remove_batch_dim(tensor, self._level, count, 0)
+        return stacked

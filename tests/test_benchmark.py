@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import catalogue
 from benchmarks.candidates import BASELINE, CANDIDATES, FULL_STACK, HOSTS, SLOW_PEERS
 from benchmarks.cases import CASES, Case
 from benchmarks.measuring import measure
@@ -22,12 +23,18 @@ def test_models_have_their_real_shapes(case, tensors, elements):
     assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, elements)
 
 
-@pytest.mark.parametrize("case", ["gpt2", "muon", "soap", "sparse", exhaustive("int8")])
+@pytest.mark.parametrize("case", ["gpt2", "pure", "muon", "soap", "sparse", exhaustive("int8")])
 def test_candidates_run_and_are_compared_with_the_baseline(case):
     names = [name for name in CASES[case].candidates if name not in SLOW_PEERS]
     results, _ = measure(SMALL._replace(shapes=[(4, 3)]) if case != "gpt2" else SMALL, names, 2)
     assert [each.name for each in results] == names
     assert {each.name for each in results if each.quartiles == [1, 1, 1]} == {names[0]}
+
+
+def test_catalogue_gives_a_row_of_ratios():
+    _, name, _, to_peer, words, to_streaming, *_ = catalogue.row("rmsprop", SMALL.shapes, 2).split("|")
+    assert (name, words) == (" `rmsprop` ", " 5 ")
+    assert min(float(to_peer), float(to_streaming)) > 0
 
 
 def test_missing_or_failing_candidate_costs_only_its_own_figures(monkeypatch):

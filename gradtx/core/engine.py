@@ -38,6 +38,10 @@ class StepHooks:
         except RuntimeError:  # Under vmap a tensor has no one value.
             return False
 
+    def is_true(self, condition: Tensor) -> bool:
+        """Whether a gate is known to be open, so that nothing need be held behind it."""
+        return False
+
     def is_number(self, value: object) -> bool:
         """Whether a metric can show it."""
         return isinstance(value, Tensor) and value.ndim == 0
@@ -229,8 +233,9 @@ class Step:
             if guard:
                 # A guard behind a closed gate decides nothing.
                 self._note_skip(guard, ~result.open if scope.open is None else scope.open & ~result.open, keywords)
-            scope.open = _both(scope.open, result.open)
-            scope.own_gates = _both(scope.own_gates, result.open)
+            if not self.hooks.is_true(result.open):
+                scope.open = _both(scope.open, result.open)
+                scope.own_gates = _both(scope.own_gates, result.open)
 
     def _note_skip(self, guard: reporting.Guard, trips: Tensor, keywords: dict[str, Any]) -> None:
         self._skipped = self._skipped | trips

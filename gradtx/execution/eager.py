@@ -1,30 +1,67 @@
-"""Steps the parameters in place by running the chain's own torch code."""
+"""Steps the parameters in place by running the chain's own torch code.
 
+Small tensors of one kind run as a batch, which saves launches. Large ones on the CPU run in slices, which saves memory
+traffic.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from gradtx import compiler
 from gradtx.core.engine import Exchange, ParamInFlight, State, Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
+from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
+from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
+from gradtx.execution import slicing
 from gradtx.execution.program import Level
-from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors
+from gradtx.tensors.allocating import Recycler
+from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TrackedParam
+from gradtx.torch_internals import Batching
 
 Writes = list[tuple[Tensor, Tensor]]  # Each a target and a value.
+
+
+LEAST_BATCH = 8  # Tensors.
 
 
 class _Hooks(StepHooks):
     leaves_out_closed = True
 
-    def __init__(self, exchange: Exchange | None) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: Exchange | None, sliceable: set[tuple[str, str]]) -> None:
+        self._exchange, self._sliceable, self._recycler = exchange, sliceable, Recycler()
+        self.batching: Batching | None = None
+        self.counts: dict[ParamInFlight, int] = {}  # Of the batches.
+
+    def is_true(self, condition: Tensor) -> bool:
+        return condition.is_cpu and bool(condition)
+
+    def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
+        if own and (invocation.stage, own.name) in self._sliceable and slicing.can_slice(invocation):
+            return slicing.run_sliced(invocation, self._recycler)
+        return invocation.run()
+
+    def combine(self, operation: str, values: list[tuple[ParamInFlight, Tensor]]) -> Tensor:
+        if not self.counts:
+            return super().combine(operation, values)
+        joined = torch.cat([self.stacked(own, value) for own, value in values])
+        return joined.sum() if operation == "sum" else joined.amax()
+
+    def stacked(self, own: ParamInFlight, value: Tensor) -> Tensor:
+        """With a first dimension for the batch, which may be of one."""
+        return self.batching.stacked(value, self.counts[own]) if self.batching and own in self.counts else value[None]
+
+    def apart(self, own: ParamInFlight, value: Tensor) -> Sequence[Tensor]:
+        return self.stacked(own, value).unbind() if own in self.counts else (value,)
 
     def exchange(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
         return self._exchange(operations, values) if self._exchange else values
@@ -42,7 +79,9 @@ class EagerProgram:
     ) -> None:
         self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
         self.inputs, self.reason = inputs, reason
-        self._hooks = _Hooks(exchange)
+        self._hooks = _Hooks(exchange, _sliceable(resolved, parameters, inputs))
+        # An exchange that was made could not be repeated after a batch has failed.
+        self._may_batch = exchange is None and not parameters.why_eager
 
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}
@@ -55,38 +94,116 @@ class EagerProgram:
 
     @contextmanager
     def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> Iterator[Callable[[], Tensor]]:
+        members, write = self.parameters.members, None
+        if self._may_batch and len(batches := self._batches(tensors)) < len(members):
+            try:
+                write = self._prepare(tensors, numbers, batches, Batching())
+            except Exception:  # A rule may draw random numbers or read a value. A real fault shows again below.
+                self._may_batch = False
+        yield write or self._prepare(tensors, numbers, [[member] for member in members], None)
+
+    def _batches(self, tensors: StepTensors) -> list[list[TrackedParam]]:
+        """In the parameters' order, as far as batches allow."""
+        kinds: dict[object, list[TrackedParam]] = {}
+        for member in self.parameters.members:
+            has_gradient = tensors.grads[member.param.position] is not None
+            is_complex = tensors.written[member.param.position].is_complex()
+            kind = member.group, member.param.shape, member.param.dtype, member.grad_dtype, has_gradient, is_complex
+            kinds.setdefault(kind, []).append(member)
+        batches = []
+        for members in kinds.values():
+            most = slicing.SLICE // _size(members[0])
+            size = most if min(most, len(members)) >= LEAST_BATCH else 1
+            batches += [members[start : start + size] for start in range(0, len(members), size)]
+        return sorted(batches, key=lambda batch: batch[0].param.position)
+
+    def _prepare(
+        self,
+        tensors: StepTensors,
+        numbers: Sequence[Scalar],
+        batches: list[list[TrackedParam]],
+        batching: Batching | None,
+    ) -> Callable[[], Tensor]:
         resolved, device, first_input = self.resolved, self.parameters.device, len(numbers) - len(self.inputs)
+        hooks, written = self._hooks, tensors.written
 
         @cache
         def hyperparameters(group: int, route: Route, device: torch.device) -> HyperparameterValues:
             row = resolved.group_row
-            return row.values(
-                resolved.hyperparameters_on(route), numbers[group * row.width : (group + 1) * row.width], device
+            own = numbers[group * row.width : (group + 1) * row.width]
+            return row.values(resolved.hyperparameters_on(route), own, device)
+
+        def joined(some: list[Tensor]) -> Tensor:
+            return batching.batched(torch.stack(some)) if batching and len(some) > 1 else some[0]
+
+        def in_flight_of(batch: list[TrackedParam]) -> ParamInFlight:
+            first = batch[0]
+            # Without its Python attributes, which a traced rule cannot see either.
+            param = joined([as_real(written[each.param.position].detach()) for each in batch])
+            grads = [as_real(grad) for each in batch if (grad := tensors.grads[each.param.position]) is not None]
+            state = {
+                stage: {name: joined([written[each.state[stage][name].position] for each in batch]) for name in names}
+                for stage, names in first.state.items()
+            }
+            own = hyperparameters(first.group, first.route, param.device)
+            return ParamInFlight(
+                first.name, first.route, param, joined(grads) if grads else None, state, first.specs, own
             )
 
-        in_flight = []
-        for member in self.parameters.members:
-            # Without its Python attributes, which a traced rule cannot see either.
-            param, grad = tensors.written[member.param.position].detach(), tensors.grads[member.param.position]
-            update, state = None if grad is None else as_real(grad), state_of(member.state, tensors.written)
-            own = hyperparameters(member.group, member.route, param.device)
-            in_flight.append(ParamInFlight(member.name, member.route, as_real(param), update, state, member.specs, own))
-        shared = state_of(self.parameters.shared, tensors.written)
-        before = [shared, *(own.state for own in in_flight)]
-        step = Step(self._hooks, device, shared, resolved.shared_values(numbers[:first_input], device))
-        inputs = zip(self.inputs, numbers[first_input:], strict=True)
-        step.run(resolved, in_flight, {name: wide_scalar(value, device) for name, value in inputs})
-        values, zero = step.named_metrics(in_flight), wide_scalar(0.0, device)
-        metrics = torch.stack([*(values.get(name, zero).to(device) for name in self.metrics), zero])
-        entries = [
-            (entry, new[stage][name])
-            for old, new in zip(before, [step.shared, *(own.state for own in in_flight)], strict=True)
-            for stage in old
-            for name, entry in old[stage].items()
-            if new[stage][name] is not entry
-        ]
-        updates = [(own.param, own.update) for own in in_flight if own.update is not None]
-        yield partial(_write, *_apart(entries, updates), metrics.to(self.parameters.metric_dtype))
+        shared = state_of(self.parameters.shared, written)
+        step = Step(hooks, device, shared, resolved.shared_values(numbers[:first_input], device))
+        inputs = {
+            name: wide_scalar(value, device) for name, value in zip(self.inputs, numbers[first_input:], strict=True)
+        }
+        entries, updates, values = Writes(), Writes(), Entries()
+        try:
+            with batching or nullcontext():
+                in_flight = list(map(in_flight_of, batches))
+                before = [own.state for own in in_flight]
+                hooks.batching = batching
+                hooks.counts = {own: len(each) for own, each in zip(in_flight, batches, strict=True) if len(each) > 1}
+                step.run(resolved, in_flight, inputs)
+                for own, batch, old in zip(in_flight, batches, before, strict=True):
+                    for stage, name in _changed(old, own.state):
+                        targets = (written[each.state[stage][name].position] for each in batch)
+                        entries += zip(targets, hooks.apart(own, own.state[stage][name]), strict=True)
+                    if own.update is not None:
+                        targets = (as_real(written[each.param.position].detach()) for each in batch)
+                        updates += zip(targets, hooks.apart(own, own.update), strict=True)
+                    for template, value in own.metrics.items():
+                        names = (template.replace("{}", each.name, 1) for each in batch)
+                        values.update(zip(names, hooks.apart(own, value.to(device)), strict=True))
+        finally:
+            hooks.batching, hooks.counts = None, {}
+        entries += [(shared[stage][name], step.shared[stage][name]) for stage, name in _changed(shared, step.shared)]
+        values, zero = step.metrics | values, wide_scalar(0.0, device)
+        metrics = torch.stack([*(values.get(name, zero) for name in self.metrics), zero])
+        return partial(_write, *_apart(entries, updates), metrics.to(self.parameters.metric_dtype))
+
+
+def _sliceable(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequence[str]) -> set[tuple[str, str]]:
+    """The stages and the large parameters for which slices give the same result. The tracer tells."""
+    large = [each for each in parameters.members if _size(each) > 2 * slicing.SLICE]
+    if not large or parameters.device.type != "cpu" or parameters.why_eager:
+        return set()
+    try:
+        whole = compiler.whole_tensor_stages(resolved, parameters, large, inputs)
+    except compiler.Unfusable:
+        return set()
+    return {
+        (placed.name, each.name)
+        for each in large
+        for placed in resolved.stages_on(each.route)
+        if placed.name not in whole
+    }
+
+
+def _size(member: TrackedParam) -> int:
+    return math.prod(member.param.shape)
+
+
+def _changed(old: State, new: State) -> list[tuple[str, str]]:
+    return [(stage, name) for stage in old for name, entry in old[stage].items() if new[stage][name] is not entry]
 
 
 def state_of(spec: StateSpec, written: Sequence[Tensor]) -> State:

@@ -22,7 +22,7 @@ from gradtx.execution.metrics import metric_names, shown_positions
 from gradtx.execution.program import Program
 from gradtx.execution.stepper import without_autocast
 from gradtx.tensors import memory
-from gradtx.tensors.allocating import fresh
+from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import FRESH, ParameterSet, StateSpec, TensorSpec, TrackedParam
 
@@ -108,6 +108,7 @@ class _Plan:
         self._entries = optree.tree_leaves(state)
         # The same tree, with each leaf's position in its place.
         self._places: Any = self._layout.unflatten(range(len(self._entries)))
+        self._recycler = Recycler()
         self._read: list[int] = []
         self._fresh: list[TensorSpec] = []
         self._replaced: dict[int, int] = {}  # From a leaf of the state to the fresh tensor that takes its place.
@@ -175,7 +176,8 @@ class _Plan:
         return torch.view_as_complex(written[position]) if written[at].is_complex() else written[position]
 
     def _written(self, params: list[Tensor], entries: Sequence[Tensor]) -> list[Tensor]:
-        made = [fresh(each.shape, each.strides, each.dtype, self._device) for each in self._fresh]
+        made = [self._recycler.empty(each.shape, each.strides, each.dtype, self._device) for each in self._fresh]
+        self._recycler.drop_spares()
         return [*params, *(entries[at] for at in self._read), *made]
 
     def _numbers(self, chosen: dict[str, tuple[Scalar, ...]]) -> list[Scalar]:

@@ -1,20 +1,57 @@
-"""Fresh tensors for kernels to fill."""
+"""Fresh tensors, in memory that earlier ones have given back.
+
+On the CPU torch returns a large block to the system when it is freed, and the first touch of a new one then costs
+several times a pass over it. On other devices torch keeps such blocks itself.
+"""
 
 import ctypes
+import math
 import mmap
 import sys
+import weakref
+from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+LEAST_BYTES = 1 << 20
+
+Spares = dict[int, list[mmap.mmap]]  # By size.
 
 
-def fresh(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On Linux a large one asks for huge pages. Touching new memory 4 kB at a time costs more than a whole step."""
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    if _LIBC and tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu:
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
-    return tensor
+class Recycler:
+    def __init__(self) -> None:
+        self._spares: Spares = defaultdict(list)
+
+    def empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """`strides` must be dense. A large tensor's storage cannot be resized."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < LEAST_BYTES or device.type != "cpu" or sys.platform != "linux":
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        block = self._spares[size].pop() if self._spares[size] else _new_block(size)
+        # The storage keeps this alive, so it ends with the last tensor, view or array that uses the memory.
+        lease = (ctypes.c_char * size).from_buffer(block)
+        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+    def drop_spares(self) -> None:
+        """Call it once a step has all its tensors, so that no more is kept than one step gives back."""
+        self._spares.clear()
+
+
+def _new_block(size: int) -> mmap.mmap:
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # It is only advice, which a kernel may not know.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _give_back(owner: "weakref.ref[Recycler]", block: mmap.mmap) -> None:
+    if recycler := owner():
+        with suppress(OSError):
+            block.madvise(mmap.MADV_FREE)  # The system takes the pages as soon as it needs them.
+            recycler._spares[len(block)].append(block)

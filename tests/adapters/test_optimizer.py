@@ -165,7 +165,7 @@ def test_observe_refuses_what_no_stage_takes():
 
 def test_metrics_are_read_only_and_keep_their_values(compile):
     run = Run(gx.record("grad"), 0.0, compile)
-    assert run.opt.metrics.as_floats() == {"skipped": 0, "grad.norm": 0, "grad/p.norm": 0}
+    assert run.opt.metrics.as_floats() == {"skipped": 0, "skipped_total": 0, "grad.norm": 0, "grad/p.norm": 0}
     first = run.step(3.0).opt.metrics["grad/p.norm"]
     assert (run.step(4.0).metric("grad/p.norm"), first) == (4, 3)
     with pytest.raises(TypeError):

@@ -128,7 +128,7 @@ def test_repeated_stages_and_metrics_get_suffixes():
     _, state = one_step(gx.chain(gx.record("x"), gx.scale_by_lr(2.0), gx.record("x")), {"w": torch.ones(1)})
     assert list(state) == ["chain", "record", "record_2"]
     expected = {"skipped": 0, "x.norm": 1, "x/w.norm": 1, "x.norm_2": 2, "x/w.norm_2": 2}
-    assert {name: value.item() for name, value in gx.metrics(state).items()} == expected
+    assert {name: value.item() for name, value in gx.metrics(state).items()} == expected | {"skipped_total": 0, "lr": 2}
 
 
 def test_stats_per_tensor_and_for_the_tree(compile):

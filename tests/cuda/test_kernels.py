@@ -218,7 +218,8 @@ def test_full_stack_takes_at_most_20_launches_and_never_syncs_or_allocates(monke
     # happen, but they count.
     assert 10 < len(launches) + len(operations.outputs) - 1 + 2 * (DEVICE == "cpu") <= 20
     assert all(isinstance(out, torch.Tensor) for out in operations.outputs)
-    assert all(out.numel() < 600 for out in operations.outputs if out.dtype == torch.float32)
+    # The metrics have a few numbers for each tensor, and the record of skips is written in place.
+    assert all(out.shape[-1:] < (max(600, 5 * count),) for out in operations.outputs if out.dtype == torch.float32)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="counts the interpreter's loads and stores")
