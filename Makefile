@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint test-gpu benchmark
+.PHONY: demo test test-all lint docs test-gpu benchmark
 
 demo: $(VENV)/.installed-plot
 	$(BIN)/python -m gradtx.demo $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 # It installs nothing, and a failure in one half does not cost the other's results.
 test-gpu: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -32,8 +32,9 @@ _RAGGED = random.Random(0)
 
 CASES = {
     "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in _ELSEWHERE], 11),
-    "pure": Case("GPT-2 small, by the pure call and eagerly", gpt2_small(), list(PURE), 7),
-    "pure-small": Case("The same on 1,000 tensors of 4,096", [(4096,)] * 1000, list(PURE[:5]), 7),
+    "pure": Case("GPT-2 small, by the fused pure call", gpt2_small(), [*PURE[:3], *PURE[5:]], 9),
+    "eager": Case("GPT-2 small, without kernels", gpt2_small(), [PURE[0], *PURE[3:5]], 7),
+    "pure-small": Case("1,000 tensors of 4,096, by the pure call and eagerly", [(4096,)] * 1000, list(PURE[:5]), 7),
     "int8": Case("GPT-2 small, with 8-bit state", gpt2_small(), [BASELINE, *LOW_BITS], 11),
     "sparse": Case("256 rows of a table of 1,000,000 x 64", [(1_000_000, 64)], list(SPARSE), 101),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
@@ -51,4 +52,4 @@ CASES = {
     "1000x40k": Case("1,000 tensors of 40,960", [(40_960,)] * 1000, _FEW, 21),
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),
 }
-SLOW_CASES = "pure-small", "muon-gpt2", "muon-memory", "soap", "soap-gpt2", "10000x4k", "1000x40k", "tiny"
+SLOW_CASES = "eager", "pure-small", "muon-gpt2", "muon-memory", "soap", "soap-gpt2", "10000x4k", "1000x40k", "tiny"

@@ -37,7 +37,10 @@ _VALUE = Interval("[0, inf)")
 
 @factory
 def custom(function: Callable[[Tensor], Tensor], peak: float) -> Schedule:
-    """A schedule from a function of the count, a 0-dim float tensor. `peak` is the value that groups show."""
+    """A schedule from a function of the count, a 0-dim float tensor. `peak` is the value that groups show.
+
+    It must use torch operations. Its values are not checked against a hyperparameter's range.
+    """
     return Schedule(function, _VALUE.check("peak", peak), peak)
 
 

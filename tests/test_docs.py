@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -16,6 +17,9 @@ import torch
 import gradtx as gx
 import gradtx.testing
 import gradtx_adapters
+from gradtx.compiler.backends import building
+from gradtx.compiler.backends.torch_backend import TorchBackend
+from gradtx.config.registry import NAMED
 from tests.support.runs import exhaustive
 
 ROOT = Path(__file__).parents[1]
@@ -56,8 +60,40 @@ def test_docstring_examples_give_what_they_show():
 
 
 def test_reference_has_every_public_name():
-    listed = set(re.findall(r"`(?:gradtx\.)?(\w+)", (ROOT / "docs" / "reference.md").read_text()))
-    assert {name for module in (gx, gx.schedules, gradtx.testing, gradtx_adapters) for name in module.__all__} <= listed
+    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE))
+    modules = gx, gx.schedules, gradtx.testing, gradtx_adapters
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert public - listed == {"gradtx.Optimizer", "gradtx.schedules"}  # The first is that of gradtx_adapters.
+
+
+def test_every_transform_has_an_example_and_every_optimizer_its_formula_and_paper():
+    transforms = {name: getattr(gx, name).__doc__ for name in gx.__all__ if name in NAMED and name != "fuse"}
+    assert [name for name, text in transforms.items() if ">>>" not in text] == []
+    for name in choices():
+        assert re.search(r"`[^`]* -?= [^`]*`", transforms[name]), name
+        assert re.search(r" (19|20)\d\d, ", transforms[name]), name
+
+
+def choices():
+    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| (\d+) \|", (ROOT / "docs" / "choosing.md").read_text(), re.MULTILINE)
+    return {name: (float(size), int(passes)) for name, size, passes in rows}
+
+
+def test_table_of_optimizers_has_each_with_its_true_bytes_and_passes(monkeypatch):
+    monkeypatch.setattr(building, "build", lambda *_: TorchBackend())  # The plan is the same, and builds nothing.
+    found = {}
+    for name, function in NAMED.items():
+        if "state_dtype" in inspect.signature(function).parameters and name not in ("kahan", "with_state_dtype"):
+            opt = gx.Optimizer([param := torch.ones(512, 512, requires_grad=True)], function(1e-3))
+            size = sum(entry.nbytes for entry in opt.state[param].values()) / param.numel()
+            found[name] = round(size), len(set(re.findall(r"Pass \d+", opt.explain())))
+    assert choices() == found
+
+
+@pytest.mark.slow
+def test_site_builds_strictly_and_shows_docstrings(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    assert "arXiv:2306.06101" in (tmp_path / "reference" / "index.html").read_text()
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
@@ -68,7 +104,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "path", [exhaustive(each) if "race" in each.stem else each for each in NOTEBOOKS], ids=lambda path: path.stem
+    "path", [each if each.stem[0] in "13" else exhaustive(each) for each in NOTEBOOKS], ids=lambda path: path.stem
 )
 def test_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests run beside it.

@@ -53,6 +53,12 @@ def stage(
             of the parameter's. An entry named "step" is always one.
         eval_weights: `(state, param, **hyperparameters) -> weights` to evaluate with.
         **hyperparameters: As for `per_tensor`.
+
+    >>> def double(state, grad, param):
+    ...     return 2 * grad, state
+    >>> tx, p = gx.stage("twice", double, double), torch.ones(1)
+    >>> tx(tx.init(p), p, p)[0]
+    tensor([4.])
     """
     declared = tuple(rule if isinstance(rule, Rule) else each_tensor()(rule) for rule in rules)
     evaluate = Rule(eval_weights, True, *signature_keywords(eval_weights, ("state", "param"))) if eval_weights else None

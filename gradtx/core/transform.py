@@ -107,7 +107,12 @@ class Transform(Built):
 
 @factory
 def chain(*transforms: Transform) -> Transform:
-    """Run transforms one after another. A gate governs every stage after it, and nested chains are spliced."""
+    """Run transforms one after another. A gate governs every stage after it, and nested chains are spliced.
+
+    >>> tx, p = gx.chain(gx.clip(1.0), gx.sgd(0.1)), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
+    """
     for position, transform in enumerate(transforms):
         if not isinstance(transform, Transform):
             advice = " Call it to build one." if callable(transform) else ""

@@ -40,6 +40,12 @@ def watch(watcher: Transform, tx: Transform, entries: Iterable[str]) -> Transfor
             keeps for the tensor, decoded.
         tx: Any transform.
         entries: Names of state entries. One that no parameter has is an error.
+
+    >>> def add(state, grad, param, *, next_state):
+    ...     return grad + next_state["momentum_buffer"], state
+    >>> tx, p = gx.watch(gx.per_tensor("add", add), gx.trace(0.5), ["momentum_buffer"]), torch.ones(1)
+    >>> tx(tx(tx.init(p), p, p)[1], p, p)[0]
+    tensor([2.5000])
     """
     stages, watched = _items(watcher), _items(tx)
     if len(stages) != 1 or not isinstance(stages[0], Stage):

@@ -38,7 +38,7 @@ class _Hooks(StepHooks):
     leaves_out_closed = True
 
     def __init__(self, exchange: Exchange | None, sliceable: set[tuple[str, str]]) -> None:
-        self._exchange, self._sliceable, self._recycler = exchange, sliceable, Recycler()
+        self._exchange, self._sliceable, self._recycler = exchange, sliceable, Recycler(is_reclaimable=True)
         self.batching: Batching | None = None
         self.counts: dict[ParamInFlight, int] = {}  # Of the batches.
 

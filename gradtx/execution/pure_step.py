@@ -108,7 +108,7 @@ class _Plan:
         self._entries = optree.tree_leaves(state)
         # The same tree, with each leaf's position in its place.
         self._places: Any = self._layout.unflatten(range(len(self._entries)))
-        self._recycler = Recycler()
+        self._recycler = Recycler(is_reclaimable=False)
         self._read: list[int] = []
         self._fresh: list[TensorSpec] = []
         self._replaced: dict[int, int] = {}  # From a leaf of the state to the fresh tensor that takes its place.

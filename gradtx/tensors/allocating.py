@@ -21,7 +21,9 @@ Spares = dict[int, list[mmap.mmap]]  # By size.
 
 
 class Recycler:
-    def __init__(self) -> None:
+    def __init__(self, *, is_reclaimable: bool) -> None:
+        """The system may take back spare memory that `is_reclaimable`, which is then slow to use again."""
+        self._is_reclaimable = is_reclaimable
         self._spares: Spares = defaultdict(list)
 
     def empty(
@@ -53,5 +55,6 @@ def _new_block(size: int) -> mmap.mmap:
 def _give_back(owner: "weakref.ref[Recycler]", block: mmap.mmap) -> None:
     if recycler := owner():
         with suppress(OSError):
-            block.madvise(mmap.MADV_FREE)  # The system takes the pages as soon as it needs them.
+            if recycler._is_reclaimable:
+                block.madvise(mmap.MADV_FREE)
             recycler._spares[len(block)].append(block)

@@ -13,6 +13,11 @@ def accumulate(k: int) -> Transform:
 
     A gradient that is `None` on some calls counts as zero there. One that is `None` on all `k` leaves its
     parameter alone. A closed call is not `skipped`.
+
+    >>> tx, p, g = gx.accumulate(2), torch.ones(2), torch.tensor([3.0, -4.0])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0]
+    tensor([ 3., -4.])
     """
     check_count("k", k, 1)
 

@@ -50,6 +50,11 @@ def scale_by_factored_rms(
 
     Rows and columns are the last two dimensions, and a vector's moment is stored whole. The averages keep the share
     `1 - t ** decay_rate`, or `beta2` if that is given.
+    Shazeer and Stern 2018, arXiv:1804.04235.
+
+    >>> tx, p = gx.scale_by_factored_rms(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1., -1.])
     """
 
     def init(param: Tensor) -> Entries:
@@ -67,7 +72,14 @@ def scale_by_factored_rms(
 
 @factory
 def scale_by_relative_step(warmup_init: bool = False) -> Transform:
-    """Multiply by `-min(0.01, 1 / sqrt(step))`. With `warmup_init`, `1e-6 * step` takes the place of 0.01."""
+    """Multiply by `-min(0.01, 1 / sqrt(step))`. With `warmup_init`, `1e-6 * step` takes the place of 0.01.
+
+    Shazeer and Stern 2018, arXiv:1804.04235.
+
+    >>> tx, p = gx.scale_by_relative_step(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0300,  0.0400])
+    """
 
     def init(param: Tensor) -> Entries:
         return {"step": zero_step(param)}
@@ -96,9 +108,16 @@ def adafactor(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Adafactor, as in `transformers`. `lr=None` is its `relative_step`.
+    """Adafactor, as in `transformers`: `p -= lr * max(eps[1], rms(p)) * u / max(1, rms(u) / clip_threshold)`.
+
+    `u` is `scale_by_factored_rms(g)`, and `lr=None` is `scale_by_relative_step`.
+    Shazeer and Stern 2018, arXiv:1804.04235.
 
     In param groups, the two numbers of `eps` are `eps` and `floor`.
+
+    >>> tx, p = gx.adafactor(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     if warmup_init and lr is not None:
         raise ValueError("warmup_init shapes the relative step, so it needs lr=None.")

@@ -29,7 +29,12 @@ from gradtx.transforms.momentum import trace
 def scale_by_adagrad(
     lr_decay: Hyperparameter = 0.0, initial_accumulator_value: float = 0.0, eps: Hyperparameter = 1e-10
 ) -> Transform:
-    """Give `g / (sqrt(sum of all g^2) + eps) / (1 + (t - 1) * lr_decay)`. Duchi et al. 2011, JMLR 12."""
+    """Give `g / (sqrt(sum of all g^2) + eps) / (1 + (t - 1) * lr_decay)`. Duchi et al. 2011, JMLR 12.
+
+    >>> tx, p = gx.scale_by_adagrad(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1., -1.])
+    """
     start = Interval("[0, inf)").check("initial_accumulator_value", initial_accumulator_value)
 
     def init(param: Tensor) -> Entries:
@@ -49,6 +54,10 @@ def scale_by_rmsprop(alpha: Hyperparameter = 0.99, eps: Hyperparameter = 1e-8, c
     """Give `g / (sqrt(v) + eps)`, with no bias correction. If `centered`, `v` is the variance.
 
     Tieleman and Hinton 2012, lecture 6.5; Graves 2013, arXiv:1308.0850.
+
+    >>> tx, p = gx.scale_by_rmsprop(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 10.0000, -10.0000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -71,6 +80,10 @@ def scale_by_adadelta(rho: Hyperparameter = 0.9, eps: Hyperparameter = 1e-6) -> 
     """Give `d = g * sqrt((u + eps) / (v + eps))`, where `u` averages the earlier `d^2`.
 
     Zeiler 2012, arXiv:1212.5701.
+
+    >>> tx, p = gx.scale_by_adadelta(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.0032, -0.0032])
     """
 
     def init(param: Tensor) -> Entries:
@@ -99,6 +112,10 @@ def adagrad(
     """`torch.optim.Adagrad`: `p -= lr * g / (sqrt(sum of all g^2) + eps)`.
 
     Duchi et al. 2011, JMLR 12.
+
+    >>> tx, p = gx.adagrad(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     rule = scale_by_adagrad(lr_decay, initial_accumulator_value, eps)
     return descend(rule, lr, weight_decay, False, maximize, state_dtype)
@@ -119,6 +136,10 @@ def rmsprop(
     """`torch.optim.RMSprop`: `p -= lr * g / (sqrt(v) + eps)`, through `trace` unless the momentum is 0.
 
     Tieleman and Hinton 2012, lecture 6.5.
+
+    >>> tx, p = gx.rmsprop(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-1.0000,  1.0000])
     """
     has_momentum = not isinstance(momentum, int | float) or momentum != 0
     rule = chain(scale_by_rmsprop(alpha, eps, centered), *[trace(momentum)] * has_momentum)
@@ -138,5 +159,9 @@ def adadelta(
     """`torch.optim.Adadelta`: `p -= lr * scale_by_adadelta(g)`.
 
     Zeiler 2012, arXiv:1212.5701.
+
+    >>> tx, p = gx.adadelta(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0032,  0.0032])
     """
     return descend(scale_by_adadelta(rho, eps), lr, weight_decay, False, maximize, state_dtype)

@@ -44,6 +44,10 @@ def scale_by_adam(
         amsgrad: Divide by the largest second moment so far.
         offer_rms: Offer `update_rms = sqrt(mean(g^2 / max(v_hat, eps^2)))` to `clip_by_update_rms`.
         debias_eps: Add `eps` to `sqrt(v)` before its bias correction, as the end of the paper's section 2 and SOAP do.
+
+    >>> tx, p = gx.scale_by_adam(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0000, -1.0000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -70,7 +74,14 @@ def scale_by_adam(
 
 @factory
 def scale_by_rms(beta2: Hyperparameter = 0.999, eps: Hyperparameter = 1e-8) -> Transform:
-    """Replace the gradient by `g / (sqrt(v_hat) + eps)`: Adam with no first moment."""
+    """Replace the gradient by `g / (sqrt(v_hat) + eps)`: Adam with no first moment.
+
+    Kingma and Ba 2015, arXiv:1412.6980.
+
+    >>> tx, p = gx.scale_by_rms(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0000, -1.0000])
+    """
 
     def init(param: Tensor) -> Entries:
         return zero_moments(param, "exp_avg_sq")
@@ -84,7 +95,14 @@ def scale_by_rms(beta2: Hyperparameter = 0.999, eps: Hyperparameter = 1e-8) -> T
 
 @factory
 def clip_by_update_rms() -> Transform:
-    """Divide each tensor's update by `max(1, update_rms)`, which `scale_by_adam(offer_rms=True)` offers."""
+    """Divide each tensor's update by `max(1, update_rms)`, which `scale_by_adam(offer_rms=True)` offers.
+
+    Wortsman et al. 2023, arXiv:2304.13013.
+
+    >>> tx, p = gx.chain(gx.scale_by_adam(offer_rms=True), gx.clip_by_update_rms()), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0000, -1.0000])
+    """
 
     @each_tensor(offers=["rate"])
     def update(state: Entries, grad: Tensor, param: Tensor, *, update_rms: Tensor, rate: Tensor) -> Output:
@@ -104,7 +122,9 @@ def adamw(
     maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """AdamW, as in `torch.optim.AdamW`. Loshchilov and Hutter 2019, arXiv:1711.05101.
+    """`torch.optim.AdamW`: `p -= lr * (m_hat / (sqrt(v_hat) + eps) + weight_decay * p)`.
+
+    Loshchilov and Hutter 2019, arXiv:1711.05101.
 
     >>> tx, params = gx.adamw(0.1, weight_decay=0.0), torch.ones(2)
     >>> updates, state = tx(tx.init(params), torch.tensor([5.0, -5.0]), params)
@@ -129,6 +149,10 @@ def adam(
     """`torch.optim.Adam`: `p -= lr * m_hat / (sqrt(v_hat) + eps)`, with the weight decay added to the gradient.
 
     Kingma and Ba 2015, arXiv:1412.6980.
+
+    >>> tx, p = gx.adam(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     return descend(scale_by_adam(betas, eps, amsgrad), lr, weight_decay, decoupled_weight_decay, maximize, state_dtype)
 
@@ -144,9 +168,15 @@ def stable_adamw(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """AdamW that lowers a tensor's rate while its second moment lags. Wortsman et al. 2023, arXiv:2304.13013.
+    """AdamW that lowers a tensor's rate while its second moment lags: `p -= lr * u / max(1, rms(g / sqrt(v_hat)))`.
+
+    `u` is AdamW's direction with its decay. Wortsman et al. 2023, arXiv:2304.13013.
 
     With `decouple_lr` the decay is divided by `max_lr`, which defaults to the starting `lr` or a schedule's peak.
+
+    >>> tx, p = gx.stable_adamw(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1010,  0.0990])
     """
     rate = scale_by_lr(lr)
     if decouple_lr and max_lr is None:

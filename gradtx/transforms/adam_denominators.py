@@ -34,6 +34,10 @@ def scale_by_belief(betas: Betas = (0.9, 0.999), eps: Hyperparameter = 1e-16) ->
     """Give `m_hat / (sqrt(s_hat) + eps)`, where `s = beta2 * s + (1 - beta2) * (g - m)^2 + eps`.
 
     Zhuang et al. 2020, arXiv:2010.07468.
+
+    >>> tx, p = gx.scale_by_belief(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.1111, -1.1111])
     """
 
     def init(param: Tensor) -> Entries:
@@ -55,6 +59,10 @@ def scale_by_yogi(
     """Give `m_hat / (sqrt(v_hat) + eps)`, where `v -= (1 - beta2) * sign(v - g^2) * g^2`.
 
     Zaheer et al. 2018, Adaptive Methods for Nonconvex Optimization.
+
+    >>> tx, p = gx.scale_by_yogi(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.9996, -0.9997])
     """
     start = Interval("[0, inf)").check("initial_accumulator_value", initial_accumulator_value)
 
@@ -75,6 +83,11 @@ def scale_by_adopt(betas: Betas = (0.9, 0.9999), eps: Hyperparameter = 1e-6) -> 
     """Give the average of `g / max(sqrt(v), eps)`, clipped to `(t - 1) ** 0.25`, where `v` lacks the current `g`.
 
     The first gradient only seeds `v`. Taniguchi et al. 2024, arXiv:2411.02853.
+
+    >>> tx, p, g = gx.scale_by_adopt(), torch.ones(2), torch.tensor([3.0, -4.0])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0]
+    tensor([ 0.1000, -0.1000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -97,6 +110,10 @@ def scale_by_adam_atan2(
     """Give `a * atan2(m_hat, b * sqrt(v_hat))`, which is bounded and needs no epsilon.
 
     Everett et al. 2024, arXiv:2407.05872.
+
+    >>> tx, p = gx.scale_by_adam_atan2(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0000, -1.0000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -125,6 +142,10 @@ def adabelief(
     """AdaBelief: `p -= lr * (scale_by_belief(g) + weight_decay * p)`.
 
     Zhuang et al. 2020, arXiv:2010.07468.
+
+    >>> tx, p = gx.adabelief(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1111,  0.1111])
     """
     return descend(scale_by_belief(betas, eps), lr, weight_decay, True, state_dtype=state_dtype)
 
@@ -142,6 +163,10 @@ def yogi(
     """Yogi: `p -= lr * (scale_by_yogi(g) + weight_decay * p)`.
 
     Zaheer et al. 2018, Adaptive Methods for Nonconvex Optimization.
+
+    >>> tx, p = gx.yogi(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     rule = scale_by_yogi(betas, eps, initial_accumulator_value)
     return descend(rule, lr, weight_decay, True, state_dtype=state_dtype)
@@ -160,6 +185,11 @@ def adopt(
     """ADOPT: `p -= lr * scale_by_adopt(g)`, which converges with any `beta2`.
 
     Taniguchi et al. 2024, arXiv:2411.02853.
+
+    >>> tx, p, g = gx.adopt(0.1), torch.ones(2), torch.tensor([3.0, -4.0])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0]
+    tensor([-0.0100,  0.0100])
     """
     return descend(scale_by_adopt(betas, eps), lr, weight_decay, decoupled_weight_decay, state_dtype=state_dtype)
 
@@ -177,5 +207,9 @@ def adam_atan2(
     """Adam-atan2: `p -= lr * (a * atan2(m_hat, b * sqrt(v_hat)) + weight_decay * p)`.
 
     Everett et al. 2024, arXiv:2407.05872.
+
+    >>> tx, p = gx.adam_atan2(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     return descend(scale_by_adam_atan2(betas, a, b), lr, weight_decay, True, state_dtype=state_dtype)

@@ -37,6 +37,10 @@ def scale_by_ademamix(
 
     Over `warmup_steps`, `alpha` rises evenly from 0, and the half-life of `slow` from that of `m`.
     Pagliardini et al. 2024, arXiv:2409.03137.
+
+    >>> tx, p = gx.scale_by_ademamix(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0005, -1.0005])
     """
     check_count("warmup_steps", warmup_steps, 0)
 
@@ -71,6 +75,10 @@ def scale_by_adan(betas: Betas = (0.98, 0.92, 0.99), eps: Hyperparameter = 1e-8)
 
     With `c` the gradient's change since the last step, `d` averages `c`, and `n` averages `(g + beta2 * c)^2`.
     Xie et al. 2022, arXiv:2208.06677.
+
+    >>> tx, p = gx.scale_by_adan(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0000, -1.0000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -104,6 +112,10 @@ def ademamix(
     """AdEMAMix: `p -= lr * (scale_by_ademamix(g) + weight_decay * p)`. The paper warms up over the whole run.
 
     Pagliardini et al. 2024, arXiv:2409.03137.
+
+    >>> tx, p = gx.ademamix(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1001,  0.1000])
     """
     rule = scale_by_ademamix(betas, alpha, eps, warmup_steps)
     return descend(rule, lr, weight_decay, True, state_dtype=state_dtype)
@@ -122,6 +134,10 @@ def adan(
     """Adan: `p = (p - lr * scale_by_adan(g)) / (1 + lr * weight_decay)`. Unless `proximal`, the decay is AdamW's.
 
     Xie et al. 2022, arXiv:2208.06677.
+
+    >>> tx, p = gx.adan(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     decay = add_decayed_weights(weight_decay, after_lr=True, proximal=proximal)
     return chain(with_state_dtype(scale_by_adan(betas, eps), state_dtype), scale_by_lr(lr), decay)

@@ -27,7 +27,12 @@ from gradtx.transforms.moments import (
 
 @factory
 def scale_by_adamax(betas: Betas = (0.9, 0.999), eps: Hyperparameter = 1e-8) -> Transform:
-    """Give `m_hat / u`, where `u = max(beta2 * u, |g| + eps)`. Kingma and Ba 2015, arXiv:1412.6980."""
+    """Give `m_hat / u`, where `u = max(beta2 * u, |g| + eps)`. Kingma and Ba 2015, arXiv:1412.6980.
+
+    >>> tx, p = gx.scale_by_adamax(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1., -1.])
+    """
 
     def init(param: Tensor) -> Entries:
         return zero_moments(param, "exp_avg", "exp_inf")
@@ -48,6 +53,10 @@ def scale_by_nadam(
 
     `mu = beta1 * (1 - 0.96 ** (t * momentum_decay) / 2)`, `mu'` is the next step's, and `P` is their product so far.
     Dozat 2016, Incorporating Nesterov Momentum into Adam.
+
+    >>> tx, p = gx.scale_by_nadam(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.0565, -1.0565])
     """
 
     def init(param: Tensor) -> Entries:
@@ -84,6 +93,10 @@ def scale_by_radam(betas: Betas = (0.9, 0.999), eps: Hyperparameter = 1e-8) -> T
 
     `r = sqrt((n - 4)(n - 2) N / ((N - 4)(N - 2) n))`, for that length `n` and its limit `N`.
     Liu et al. 2020, arXiv:1908.03265.
+
+    >>> tx, p = gx.scale_by_radam(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3., -4.])
     """
 
     def init(param: Tensor) -> Entries:
@@ -111,6 +124,10 @@ def adamax(
     """`torch.optim.Adamax`: `p -= lr * m_hat / u`, where `u` is a decaying maximum of `|g|`.
 
     Kingma and Ba 2015, arXiv:1412.6980.
+
+    >>> tx, p = gx.adamax(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     return descend(scale_by_adamax(betas, eps), lr, weight_decay, False, maximize, state_dtype)
 
@@ -130,6 +147,10 @@ def nadam(
     """`torch.optim.NAdam`: `p -= lr * scale_by_nadam(g)`.
 
     Dozat 2016, Incorporating Nesterov Momentum into Adam.
+
+    >>> tx, p = gx.nadam(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1056,  0.1056])
     """
     rule = scale_by_nadam(betas, eps, momentum_decay)
     return descend(rule, lr, weight_decay, decoupled_weight_decay, maximize, state_dtype)
@@ -149,5 +170,9 @@ def radam(
     """`torch.optim.RAdam`: `p -= lr * scale_by_radam(g)`, which warms up by itself.
 
     Liu et al. 2020, arXiv:1908.03265.
+
+    >>> tx, p = gx.radam(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     return descend(scale_by_radam(betas, eps), lr, weight_decay, decoupled_weight_decay, maximize, state_dtype)

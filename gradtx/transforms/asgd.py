@@ -29,6 +29,10 @@ def scale_by_asgd(
     """Give `-eta * (g + lambd * p)`, where `eta = lr / (1 + lambd * lr * (t - 1)) ** alpha`, in the place of the rate.
 
     From step `t0` on, the entry `ax` averages the weights. Polyak and Juditsky 1992, SIAM J. Control Optim. 30(4).
+
+    >>> tx, p = gx.scale_by_asgd(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0300,  0.0400])
     """
 
     def init(param: Tensor) -> Entries:
@@ -62,6 +66,10 @@ def asgd(
     """`torch.optim.ASGD`: `p -= eta * (g + lambd * p)`. As there, the average stays in the state, as `ax`.
 
     Polyak and Juditsky 1992, SIAM J. Control Optim. 30(4).
+
+    >>> tx, p = gx.asgd(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     rule = with_state_dtype(scale_by_asgd(lr, lambd, alpha, t0), state_dtype)
     return chain(*ascending(maximize), add_decayed_weights(weight_decay), rule)

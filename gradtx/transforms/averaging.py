@@ -12,6 +12,10 @@ def average_weights(decay: Hyperparameter = 0.999) -> Transform:
 
     The first step copies the weights, as `torch.optim.swa_utils.AveragedModel` does. The average also follows
     weights that are masked or have no gradient. `Optimizer.eval` and `eval_params` give it.
+
+    >>> tx, p = gx.chain(gx.sgd(0.5), gx.average_weights()), torch.ones(2)
+    >>> gx.eval_params(tx, tx(tx.init(p), p, p)[1], p)
+    tensor([0.5000, 0.5000])
     """
 
     def init(param: Tensor) -> Entries:

@@ -30,6 +30,10 @@ def scale_by_confidence(
     """Give `m / sqrt(S)`, where `S` is a factored average of `(g - m)^2 + confidence_eps`. A vector gets `m`.
 
     Luo et al. 2023, arXiv:2307.02047.
+
+    >>> tx, p = gx.scale_by_confidence(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.3000, -0.4000])
     """
 
     def init(param: Tensor) -> Entries:
@@ -62,6 +66,10 @@ def came(
 
     In param groups, `betas` is `beta1` to `beta3`, and `eps` is `eps` and `confidence_eps`.
     Luo et al. 2023, arXiv:2307.02047.
+
+    >>> tx, p = gx.came(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0100,  0.0100])
     """
     # These refuse a bad tuple under the name that the caller used.
     HyperparameterSpec("betas", within(betas, "[0, 1)", 3))

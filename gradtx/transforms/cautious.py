@@ -16,6 +16,11 @@ def cautious(tx: Transform) -> Transform:
     Downhill is told by the sign of the `rate` offer, so `tx` may negate only through `scale_by_lr` or another stage
     that offers it. The paper's C-AdamW leaves weight decay out of it:
     `chain(cautious(scale_by_adam()), add_decayed_weights(), scale_by_lr(lr))`.
+    Liang et al. 2024, arXiv:2411.16085.
+
+    >>> tx, p = gx.cautious(gx.adamw(0.1)), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1010,  0.0990])
     """
 
     @each_tensor(offers=["gradient_sign"])

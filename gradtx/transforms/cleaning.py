@@ -18,7 +18,12 @@ LOWEST_WEIGHT = "lowest_weight"
 
 @factory
 def centralize() -> Transform:
-    """Give `g[i] - mean(g[i])` for each index of dimension 0. Vectors pass. Yong et al. 2020, arXiv:2004.01461."""
+    """Give `g[i] - mean(g[i])` for each index of dimension 0. Vectors pass. Yong et al. 2020, arXiv:2004.01461.
+
+    >>> tx, p = gx.centralize(), torch.ones(1, 2)
+    >>> tx(tx.init(p), torch.tensor([[3.0, -4.0]]), p)[0]
+    tensor([[ 3.5000, -3.5000]])
+    """
 
     def update(state: Entries, grad: Tensor, param: Tensor) -> Output:
         if grad.ndim < 2:
@@ -30,7 +35,12 @@ def centralize() -> Transform:
 
 @factory
 def zero_nans() -> Transform:
-    """Give `where(isnan(g), 0, g)`. Infinity passes, as in Optax. `skip_nonfinite` drops the whole step instead."""
+    """Give `where(isnan(g), 0, g)`. Infinity passes, as in Optax. `skip_nonfinite` drops the whole step instead.
+
+    >>> tx, p = gx.zero_nans(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, torch.nan]), p)[0]
+    tensor([3., 0.])
+    """
 
     def update(state: Entries, grad: Tensor, param: Tensor) -> Output:
         return Output(torch.where(grad.isnan(), 0.0, grad))
@@ -40,7 +50,12 @@ def zero_nans() -> Transform:
 
 @factory
 def keep_params_nonnegative() -> Transform:
-    """Give `max(g, -p)`, so that no weight falls below 0. It follows the optimizer, and any rounding that you add."""
+    """Give `max(g, -p)`, so that no weight falls below 0. It follows the optimizer, and any rounding that you add.
+
+    >>> tx, p = gx.keep_params_nonnegative(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3., -1.])
+    """
 
     @each_tensor(final=True, offers=[LOWEST_WEIGHT])
     def update(state: Entries, grad: Tensor, param: Tensor) -> Output:

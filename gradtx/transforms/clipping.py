@@ -55,6 +55,10 @@ def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95, *, 
     The first non-zero norm seeds `avg`, a zero norm leaves it alone, and a non-finite one skips the step.
     `guard=False` leaves that skip out, and with it all that one tensor needs of the others.
     Reports `grad_norm_exp_avg/<parameter>` and `clipping_rate`.
+
+    >>> tx, p = gx.clip_by_norm_history(2.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3., -4.])
     """
 
     def init(param: Tensor) -> Entries:
@@ -86,7 +90,12 @@ def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95, *, 
 
 @factory
 def clip(max_delta: Hyperparameter) -> Transform:
-    """Clamp every element to `[-max_delta, max_delta]`. A NaN stays a NaN."""
+    """Clamp every element to `[-max_delta, max_delta]`. A NaN stays a NaN.
+
+    >>> tx, p = gx.clip(3.5), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3.0000, -3.5000])
+    """
 
     def update(state: Entries, grad: Tensor, param: Tensor, *, max_delta: Tensor) -> tuple[Tensor, Entries]:
         return grad.clamp(-max_delta, max_delta), state
@@ -96,7 +105,14 @@ def clip(max_delta: Hyperparameter) -> Transform:
 
 @factory
 def clip_by_block_rms(clip_threshold: Hyperparameter = 1.0) -> Transform:
-    """Scale each tensor by `min(1, clip_threshold / rms)`: Adafactor's update clipping."""
+    """Scale each tensor by `min(1, clip_threshold / rms)`: Adafactor's update clipping.
+
+    Shazeer and Stern 2018, arXiv:1804.04235.
+
+    >>> tx, p = gx.clip_by_block_rms(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.8485, -1.1314])
+    """
 
     def update(state: Entries, grad: Tensor, param: Tensor, *, clip_threshold: Tensor) -> tuple[Tensor, Entries]:
         return grad * clip_factor(rms(grad), clip_threshold), state
@@ -110,6 +126,10 @@ def adaptive_grad_clip(clipping: Hyperparameter, floor: Hyperparameter = 1e-3) -
 
     A unit is one index of dimension 0, where torch keeps a layer's outputs. A vector is one unit.
     Brock et al. 2021, arXiv:2102.06171.
+
+    >>> tx, p = gx.adaptive_grad_clip(1.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.8485, -1.1314])
     """
 
     def update(

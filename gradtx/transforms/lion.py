@@ -14,6 +14,11 @@ def scale_by_lion(betas: Betas = (0.9, 0.99), record_cosine: bool = False) -> Tr
     """Replace the gradient by `sign(beta1 * m + (1 - beta1) * g)`, then move `m` toward `g` by `1 - beta2`.
 
     `record_cosine` reports `update_cos_sim`: the cosine, over the whole tree, between that mixture and its sign.
+    Chen et al. 2023, arXiv:2302.06675.
+
+    >>> tx, p = gx.scale_by_lion(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1., -1.])
     """
 
     def init(param: Tensor) -> Entries:
@@ -49,5 +54,12 @@ def lion(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Lion with decoupled weight decay, as in OLMo."""
+    """Lion, as in OLMo: `p -= lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)`.
+
+    Chen et al. 2023, arXiv:2302.06675.
+
+    >>> tx, p = gx.lion(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
+    """
     return descend(scale_by_lion(betas, record_cosine), lr, weight_decay, True, state_dtype=state_dtype)

@@ -24,6 +24,10 @@ def lookahead(tx: Transform, k: int = 5, alpha: Hyperparameter = 0.5) -> Transfo
     """Run `tx`, and after every `k` steps keep only the share `alpha` of their way: `p = slow + alpha * (p - slow)`.
 
     In param groups, `alpha` is `lookahead_alpha`. Zhang et al. 2019, arXiv:1907.08610.
+
+    >>> tx, p = gx.lookahead(gx.sgd(0.1), k=1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1500,  0.2000])
     """
     check_count("k", k, 1)
 

@@ -15,11 +15,18 @@ def trace(
 ) -> Transform:
     """Replace the gradient by `b = momentum * b + g`, or with `nesterov` by `momentum * b + g` of the new `b`.
 
+    Polyak 1964; Sutskever et al. 2013, PMLR 28(3).
+
     Args:
         momentum: The share of the old buffer that is kept.
         nesterov: Look one step ahead.
         average: Weigh `g` by `1 - momentum`, as Muon does.
         dampening: Weigh every `g` but the first by `1 - dampening`, as torch does. At 0 it is no key of the groups.
+
+    >>> tx, p, g = gx.trace(0.5), torch.ones(2), torch.tensor([3.0, -4.0])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0]
+    tensor([ 4.5000, -6.0000])
     """
     is_damped = not isinstance(dampening, int | float) or dampening != 0
     if is_damped and (nesterov or average):
@@ -46,7 +53,12 @@ def trace(
 
 @factory
 def ema(beta1: Hyperparameter) -> Transform:
-    """Replace the update by its moving average, `m = beta1 * m + (1 - beta1) * u`, with no bias correction."""
+    """Replace the update by its moving average, `m = beta1 * m + (1 - beta1) * u`, with no bias correction.
+
+    >>> tx, p = gx.ema(0.9), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.3000, -0.4000])
+    """
 
     def init(param: Tensor) -> Entries:
         return {"exp_avg": torch.zeros_like(param)}
@@ -72,6 +84,10 @@ def sgd(
     """`torch.optim.SGD`: `b = momentum * b + g`, and `p -= lr * b`. Sutskever et al. 2013, PMLR 28(3).
 
     It keeps a buffer even at `momentum=0`, so that a scheduler can raise the momentum. `momentum=None` keeps none.
+
+    >>> tx, p = gx.sgd(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     if momentum is None and nesterov:
         raise ValueError("nesterov needs a momentum, but momentum is None.")

@@ -32,6 +32,10 @@ def add_noise(eta: Hyperparameter = 0.01, gamma: Hyperparameter = 0.55, seed: in
 
     `z` is a function of the seed, the parameter's name, the element's position and the step. So replicas stay equal,
     and a resume is exact, on other shards too. The state has a key of 8 bytes for each index of each dimension.
+
+    >>> tx, p = gx.add_noise(1.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 1.9471, -2.6129])
     """
     check_count("seed", seed, 0, 2**63 - 1)
 

@@ -22,6 +22,11 @@ def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
 
     Other parameters pass through and get no state. With `state_dtype=torch.int8` the entry `low_bits` holds eight more
     bits of each weight, in units of that weight's last place.
+    Kahan 1965, Further Remarks on Reducing Truncation Errors.
+
+    >>> tx, p = gx.kahan(), torch.ones(1, dtype=torch.bfloat16)
+    >>> tx(tx.init(p), torch.tensor([0.002]), p)[1]["kahan"]["params"]["param"]
+    {'compensation': tensor([0.0020])}
     """
     return with_state_dtype(_carrying(in_last_places=False), state_dtype)
 
@@ -62,6 +67,10 @@ def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> T
     noise is a function of a count in the state and of the element's position, so a resume is exact.
     In int8, each block of 64 elements shares a scale, and small tensors keep float32.
     `None` and `torch.float32` change nothing.
+
+    >>> tx = gx.with_state_dtype(gx.trace(), torch.bfloat16)
+    >>> tx.init(torch.ones(2))["trace"]["params"]["param"]["momentum_buffer"]
+    tensor([0., 0.], dtype=torch.bfloat16)
     """
     if state_dtype in (None, torch.float32):
         return transform

@@ -58,6 +58,10 @@ def scale_by_prodigy(
         d0: The first `d`.
         d_coef: Scales the estimate.
         growth_rate: The largest factor by which `d` grows in one step.
+
+    >>> tx, p = gx.scale_by_prodigy(d0=0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3162,  0.3162])
     """
     Interval("(0, inf)").check("d0", d0)
     pair = HyperparameterSpec("betas", within(betas, "[0, 1)", 2)).default
@@ -153,6 +157,10 @@ def prodigy(
     """Prodigy, as in `prodigyopt`: AdamW with the rate `lr * d`. See `scale_by_prodigy`.
 
     Mishchenko and Defazio 2023, arXiv:2306.06101.
+
+    >>> tx, p = gx.prodigy(d0=0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3162,  0.3162])
     """
     rule = scale_by_prodigy(lr, betas, beta3, eps, use_bias_correction, safeguard_warmup, d0, d_coef, growth_rate)
     rule, decay = with_state_dtype(rule, state_dtype), add_decayed_weights(weight_decay, after_lr=decouple)

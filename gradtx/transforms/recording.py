@@ -57,6 +57,7 @@ def record(prefix: str, stats: Iterable[str] = ("norm",), *, totals_only: bool =
     """Report what flows through this point, as `<prefix>/<parameter>.<stat>` and, for the tree, `<prefix>.<stat>`.
 
     The stats are "norm", "l1", "rms", "avg" (signed), and "min" and "max" (of absolute values).
+    `totals_only` leaves out each tensor's own.
 
     >>> tx, params = gx.record("grad"), {"w": torch.zeros(2)}
     >>> _, state = tx(tx.init(params), {"w": torch.tensor([3.0, 4.0])}, params)
@@ -73,7 +74,12 @@ def record(prefix: str, stats: Iterable[str] = ("norm",), *, totals_only: bool =
 
 @factory
 def record_params(stats: Iterable[str] = ("norm",), *, totals_only: bool = False) -> Transform:
-    """Report the parameters as they stood before the step, under the prefix `param`."""
+    """Report the parameters as they stood before the step, under the prefix `param`.
+
+    >>> tx, p = gx.record_params(), torch.tensor([3.0, -4.0])
+    >>> gx.metrics(tx(tx.init(p), p, p)[1])["param.norm"]
+    tensor(5.)
+    """
     recorder = _Recorder(("param",), stats, totals_only)
 
     def measure(state: Entries, grad: Tensor, param: Tensor) -> Output:
@@ -86,7 +92,13 @@ def record_params(stats: Iterable[str] = ("norm",), *, totals_only: bool = False
 def record_state(
     tx: Transform, names: Iterable[str], stats: Iterable[str] = ("norm",), *, totals_only: bool = False
 ) -> Transform:
-    """Run `tx`, and report its state entries `names` as they stood before the step, each under its own name."""
+    """Run `tx`, and report its state entries `names` as they stood before the step, each under its own name.
+
+    >>> tx, p = gx.record_state(gx.trace(), ["momentum_buffer"]), torch.tensor([3.0, -4.0])
+    >>> _, state = tx(tx.init(p), p, p)
+    >>> gx.metrics(tx(state, p, p)[1])["momentum_buffer.norm"]
+    tensor(5.)
+    """
     entries = rules.names(names)
     recorder = _Recorder(entries, stats, totals_only)
 

@@ -29,6 +29,10 @@ def scale_by_rprop(lr: Hyperparameter = 1e-2, etas: Betas = (0.5, 1.2), step_siz
 
     It grows by `etas[1]` while the sign holds. Where that flips it shrinks by `etas[0]`, and the element rests.
     Riedmiller and Braun 1993, A Direct Adaptive Method for Faster Backpropagation Learning.
+
+    >>> tx, p = gx.scale_by_rprop(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0100,  0.0100])
     """
 
     def init(param: Tensor) -> Entries:
@@ -69,5 +73,9 @@ def rprop(
     """`torch.optim.Rprop`: `p -= sign(g) * size`, for full batches. As there, `lr` only sets the first size.
 
     Riedmiller and Braun 1993, A Direct Adaptive Method for Faster Backpropagation Learning.
+
+    >>> tx, p = gx.rprop(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     return chain(*ascending(maximize), with_state_dtype(scale_by_rprop(lr, etas, step_sizes), state_dtype))

@@ -25,7 +25,12 @@ def ascend(maximize: bool) -> Transform:
 
 @factory
 def scale_by_lr(lr: Hyperparameter) -> Transform:
-    """Multiply by `-lr`, which turns a gradient into a step downhill."""
+    """Multiply by `-lr`, which turns a gradient into a step downhill.
+
+    >>> tx, p = gx.scale_by_lr(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
+    """
 
     @each_tensor(offers=["rate"])
     def update(state: Entries, grad: Tensor, param: Tensor, *, lr: Tensor, rate: Tensor) -> Output:
@@ -36,7 +41,12 @@ def scale_by_lr(lr: Hyperparameter) -> Transform:
 
 @factory
 def scale_by_param_rms(floor: Hyperparameter = 1e-3) -> Transform:
-    """Multiply each tensor's update by `max(floor, rms(param))`. Shazeer and Stern 2018, arXiv:1804.04235."""
+    """Multiply each tensor's update by `max(floor, rms(param))`. Shazeer and Stern 2018, arXiv:1804.04235.
+
+    >>> tx, p = gx.scale_by_param_rms(2.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 6., -8.])
+    """
 
     @each_tensor(offers=["rate"])
     def update(state: Entries, grad: Tensor, param: Tensor, *, floor: Tensor, rate: Tensor) -> Output:
@@ -62,6 +72,10 @@ def add_decayed_weights(
         max_lr: If given, the decay is divided by it, so that it follows the rate's schedule but not its size.
         cautious: Decay only the elements that the update moves toward zero, or leaves alone. arXiv:2510.12402.
         proximal: With `after_lr`, divide the moved weights by `1 + lr * weight_decay`, as Adan does.
+
+    >>> tx, p = gx.add_decayed_weights(0.5), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3.5000, -3.5000])
     """
     if proximal and (cautious or max_lr is not None or not after_lr):
         raise ValueError("proximal needs after_lr=True, and goes with neither max_lr nor cautious.")

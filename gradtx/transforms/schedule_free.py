@@ -39,6 +39,11 @@ def schedule_free(
     `z` steps by `-lr * g`. The evaluation weights `x` average it, with weights `step^r * max_lr^weight_lr_power`.
     The parameters are the training weights, `y = beta1 * x + (1 - beta1) * z`. If `rectified`, the rate is
     multiplied by the factor that `scale_by_rectified_rms` offers.
+    Defazio et al. 2024, arXiv:2405.15682.
+
+    >>> tx, p = gx.schedule_free(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     check_count("warmup_steps", warmup_steps, 0)
 
@@ -94,7 +99,14 @@ def schedule_free_adamw(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Schedule-free AdamW, as in the `schedulefree` package. In param groups, `betas` is `beta1` and `beta2`."""
+    """Schedule-free AdamW: `z -= lr * (g / (sqrt(v_hat) + eps) + weight_decay * p)`, in `schedule_free`.
+
+    In param groups, `betas` is `beta1` and `beta2`. Defazio et al. 2024, arXiv:2405.15682.
+
+    >>> tx, p = gx.schedule_free_adamw(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
+    """
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     tx = chain(
         scale_by_rms(betas[1], eps),
@@ -112,6 +124,10 @@ def scale_by_rectified_rms(
 
     It offers RAdam's factor as `rectification`. Until then that is 0, or 1 without `silent_sgd_phase`.
     Liu et al. 2020, arXiv:1908.03265.
+
+    >>> tx, p = gx.scale_by_rectified_rms(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 3., -4.])
     """
 
     def init(param: Tensor) -> Entries:
@@ -144,6 +160,10 @@ def schedule_free_sgd(
     """Schedule-free SGD: `z -= lr * (g + weight_decay * p)`, in `schedule_free`.
 
     In param groups, `momentum` is `beta1`. Defazio et al. 2024, arXiv:2405.15682.
+
+    >>> tx, p = gx.schedule_free_sgd(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     HyperparameterSpec("momentum", within(momentum, "(0, 1)"))  # Refuses it under the name that the caller used.
     rule = with_state_dtype(schedule_free(lr, momentum, warmup_steps, r, weight_lr_power), state_dtype)
@@ -165,6 +185,10 @@ def schedule_free_radam(
     """Schedule-free RAdam: `z -= lr * r * g / (sqrt(v_hat) + eps)`, with RAdam's factor `r` in place of a warm-up.
 
     In param groups, `betas` is `beta1` and `beta2`. Defazio et al. 2024, arXiv:2405.15682.
+
+    >>> tx, p = gx.schedule_free_radam(0.1, silent_sgd_phase=False), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.3000,  0.4000])
     """
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     tx = chain(

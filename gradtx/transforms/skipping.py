@@ -35,7 +35,12 @@ def guard_finite_norm(state: Entries, *, total_grad_norm: Tensor) -> Output:
 
 @factory
 def skip_nonfinite() -> Transform:
-    """Skip a step that has a NaN or an infinite gradient."""
+    """Skip a step that has a NaN or an infinite gradient.
+
+    >>> tx, p = gx.skip_nonfinite(), torch.ones(2)
+    >>> gx.metrics(tx(tx.init(p), p * torch.nan, p)[1])["skipped"]
+    tensor(1.)
+    """
     return stage("skip_nonfinite", measure_grad_norm, guard_finite_norm)
 
 
@@ -60,6 +65,13 @@ def skip_on_spike(
         holdout: Skipped values stay out of the history while fewer than this many of the previous `window` steps
             were skipped. So a burst cannot hide itself by raising the mean, yet a lasting change is accepted.
         measure_norm: If false, "grad_norm" is watched only on the steps that are given one.
+
+    >>> tx, p = gx.skip_on_spike(4, watch=["loss"]), torch.ones(2)
+    >>> state = tx.init(p)
+    >>> for loss in (1.0, 1.1, 0.9, 9.0):
+    ...     _, state = tx(state, p, p, loss=loss)
+    >>> gx.metrics(state)["skipped"]
+    tensor(1.)
     """
     check_count("window", window, 2, MOST_WINDOW)
     check_count("holdout", holdout, 0)

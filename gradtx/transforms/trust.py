@@ -28,6 +28,10 @@ def scale_by_trust_ratio(
     """Multiply each tensor's update by `trust_coefficient * norm(p) / (norm(g) + eps)`, or by 1 if a norm is 0.
 
     Both norms count as at least `min_norm`. In param groups, `eps` is `trust_eps`. You et al. 2017, arXiv:1708.03888.
+
+    >>> tx, p = gx.scale_by_trust_ratio(), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([ 0.8485, -1.1314])
     """
 
     @each_tensor(offers=["rate"])
@@ -65,6 +69,10 @@ def lamb(
     """LAMB: `p -= lr * norm(p) * u / norm(u)`, where `u` is AdamW's direction with its decay.
 
     You et al. 2020, arXiv:1904.00962.
+
+    >>> tx, p = gx.lamb(0.1), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.1000,  0.1000])
     """
     moments = with_state_dtype(scale_by_adam(betas, eps), state_dtype)
     return chain(moments, add_decayed_weights(weight_decay), scale_by_trust_ratio(), scale_by_lr(lr))
@@ -85,6 +93,10 @@ def lars(
 
     `u` is the gradient with its decay. Biases and norms usually get `sgd` instead, through `partition`.
     You et al. 2017, arXiv:1708.03888.
+
+    >>> tx, p = gx.lars(100.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-0.0849,  0.1131])
     """
     trust, buffer = scale_by_trust_ratio(0.0, trust_coefficient, eps), trace(momentum, nesterov)
     return chain(add_decayed_weights(weight_decay), trust, scale_by_lr(lr), with_state_dtype(buffer, state_dtype))

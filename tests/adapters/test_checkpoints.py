@@ -10,6 +10,7 @@ from tests.support.runs import (
     Run,
     assert_close,
     assert_same_bits,
+    exhaustive,
     full_stack,
     optimizers,
     random_tree,
@@ -37,7 +38,7 @@ def resumed(run, tx, compile=True):
 
 
 @pytest.mark.parametrize("name", released_chains())
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, exhaustive(torch.bfloat16)])
 def test_resume_is_bit_identical(compile, name, dtype):
     tx = released_chains()[name]
     first = Run(tx, random_tree(0, dtype), compile).train(range(4))

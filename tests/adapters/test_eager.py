@@ -40,7 +40,7 @@ def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(eager, "LEAST_BATCH", 99)
     plain = trained(CHAINS[name], dtype)
-    atol = 1e-5 if dtype == torch.float32 else 2e-2
+    atol = 2e-2 if dtype == torch.bfloat16 else 2e-3 if name == "muon" else 1e-5  # Muon iterates in bfloat16.
     assert_close(fast.snapshot(), plain.snapshot(), atol=atol)
     assert_close(dict(fast.opt.metrics), dict(plain.opt.metrics), atol=atol)
 
@@ -90,7 +90,7 @@ def test_memory_is_recycled_only_once_nothing_uses_it():
     def take():
         return recycler.empty((LEAST_BYTES,), (1,), torch.int8, torch.device("cpu"))
 
-    recycler = Recycler()
+    recycler = Recycler(is_reclaimable=True)
     first = take().fill_(7)
     address, array = first.data_ptr(), first[5:].numpy()
     del first

@@ -15,7 +15,15 @@ from gradtx.compiler.backends import cpp_backend
 from gradtx.compiler.planning.planner import TileKernel
 from gradtx.execution import inspecting
 from gradtx.testing import LAWS, chains, examples
-from tests.support.runs import Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
+from tests.support.runs import (
+    Run,
+    assert_close,
+    assert_same_bits,
+    full_stack,
+    mostly_exhaustive,
+    optimizers,
+    random_tree,
+)
 from tests.support.user_rules import FUSABLE, POINTWISE, SPECIAL_VALUES, UNFUSABLE, all_of, rule
 
 
@@ -36,8 +44,9 @@ def test_compiled_matches_eager_on_random_chains_shapes_and_layouts(tx, example)
     LAWS["compiled"](tx, example)
 
 
-@pytest.mark.parametrize("tx", optimizers().values(), ids=optimizers())
-def test_every_optimizer_is_fused_on_mixed_dtypes_and_many_tiles(tx):
+@pytest.mark.parametrize("name", mostly_exhaustive(optimizers(), "adamw", "adafactor", "muon"))
+def test_every_optimizer_is_fused_on_mixed_dtypes_and_many_tiles(name):
+    tx = optimizers()[name]
     shapes = {"long": (70_001,), "tall": (600, 9), "wide": (3, 4100), "conv": (3, 2, 4, 5), "gain": ()}
     dtypes = torch.float32, torch.bfloat16, torch.float16
     params = {f"{name}{dtype}": p for dtype in dtypes for name, p in random_tree(0, dtype, shapes).items()}

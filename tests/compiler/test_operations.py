@@ -74,9 +74,10 @@ def test_grid_has_every_fused_operation():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("op_info")
 @pytest.mark.parametrize("kind", ["elementwise", "reducing"])
-@pytest.mark.parametrize("dtype", common_first(op_info.DTYPES, torch.bfloat16, torch.bool), ids=str)
+@pytest.mark.parametrize("dtype", op_info.DTYPES, ids=str)
 def test_operations_agree_with_torch_on_its_own_samples(samples, dtype, kind, backend):
     assert_fused_but_for_known_reasons(check(samples[dtype][kind], "cpu", backend))
 

@@ -43,7 +43,7 @@ def built(kernels, capability, folder):
     ("capability", "dtypes"),
     [
         (90, [torch.float32, torch.bfloat16]),
-        (80, [torch.float16]),
+        exhaustive(80, [torch.float16]),
         exhaustive(90, [torch.float16]),
         exhaustive(80, [torch.float32, torch.bfloat16]),
     ],

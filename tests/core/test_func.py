@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import functional_call, grad_and_value, stack_module_state, vmap
 
 import gradtx as gx
-from tests.support.runs import assert_close, full_stack, optimizers
+from tests.support.runs import assert_close, full_stack, mostly_exhaustive, optimizers
 
 X = torch.linspace(-1, 1, 15).view(5, 3)
 
@@ -93,7 +93,7 @@ def test_vmap_sweeps_hyperparameters_in_one_call():
         )
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", mostly_exhaustive(CHAINS, "adamw_bf16_state", "adafactor", "muon"))
 def test_whole_training_step_compiles_as_one_graph(name):
     torch.compiler.reset()
     tx, params = CHAINS[name], weights(mlp(0))

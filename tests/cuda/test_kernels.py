@@ -33,6 +33,22 @@ needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 # The interpreter computes masked-out lanes too, and NumPy warns about what it finds there.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
+on_a_gpu_or_exhaustive = pytest.param if DEVICE == "cuda" else exhaustive
+NEWER = [
+    "adamax",
+    "nadam",
+    "radam",
+    "adadelta",
+    "adagrad",
+    "rmsprop",
+    "rprop",
+    "asgd",
+    "ademamix",
+    "lamb",
+    "adopt",
+    "adan",
+]
+NEWER += ["adabelief", "yogi", "came", "lookahead", "schedule_free_radam"]
 SHAPES = {"aligned": (8, 16), "ragged": (5, 7), "misaligned": (4, 8), "long": (17_003,), "gain": ()}
 
 
@@ -73,7 +89,9 @@ def no_sync():
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, *map(on_a_gpu_or_exhaustive, (torch.bfloat16, torch.float16))], ids=str
+)
 @pytest.mark.parametrize("name", optimizers())
 def test_optimizer_matches_eager(name, dtype):
     tx = gx.chain(gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), optimizers()[name])
@@ -340,3 +358,13 @@ def test_sparse_rows_inside_backward_match_a_dense_step():
             run.opt.step()
     assert_agree(*runs)
     assert "Sparse rows" in runs[1].opt.explain()
+
+
+@pytest.mark.parametrize("name", ["adam_atan2", "add_noise", "prodigy", *map(on_a_gpu_or_exhaustive, NEWER)])
+def test_rule_of_the_catalogue_matches_eager_also_when_fused(name):
+    tx = gx.lookahead(gx.lars(0.1), 2) if name == "lookahead" else getattr(gx, name)()
+    params = random_tree(0, shapes={"aligned": (8, 16), "ragged": (35,)})
+    eager, fast = pair(tx, params)
+    assert_agree(eager.train(range(3)), fast.train(range(3)), 1e-4)
+    params = on_device(params)
+    assert_close(*(each(tx.init(params), params, params) for each in (gx.fuse(tx), tx)))

@@ -16,6 +16,12 @@ def exhaustive(*values):
     return pytest.param(*values, marks=[pytest.mark.exhaustive, pytest.mark.slow])
 
 
+def mostly_exhaustive(values, *usual):
+    """Only the `usual` ones run in `make test`."""
+    assert set(usual) <= set(values)
+    return [each if each in usual else exhaustive(each) for each in values]
+
+
 def full_stack(window=128):
     return gx.chain(
         gx.record("grad"), gx.skip_on_spike(window), gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), gx.adamw(0.01)

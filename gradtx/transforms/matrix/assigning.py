@@ -48,6 +48,11 @@ def muon_with_adamw(
         adamw_for: Patterns for more weights that get AdamW, such as a router.
         verbose: Print who got what, on the first rank.
         **muon_options: For `muon`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    >>> opt = gx.Optimizer(model.named_parameters(), gx.muon_with_adamw(model, verbose=False))
+    >>> [group["branch"] for group in opt.param_groups]
+    [('muon',), ('adamw_no_decay',), ('adamw',)]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_with_adamw needs the model itself, to tell its layers apart, but got {type(model)}.")

@@ -36,7 +36,7 @@ def orthogonalize(
     """Push a matrix's singular values toward 1, then scale it by a factor that depends on its shape.
 
     From `X = G / max(norm(G), eps)`, each step takes `X = a X + (b A + c A A) X` with `A = X X^T`. The iteration runs
-    in bfloat16, as torch's does.
+    in bfloat16, as torch's does. Jordan et al. 2024, Muon: An Optimizer for Hidden Layers in Neural Networks.
 
     Args:
         ns_coefficients: One triple `(a, b, c)`, a triple for each step, or "polar_express".
@@ -48,6 +48,11 @@ def orthogonalize(
         split: A number of equal blocks of rows, or their sizes. Each block counts as a matrix of its own.
         gram: Iterate on `A`, for a matrix with one side over 1.5 times the other. That takes fewer operations, but in
             float16 on a GPU and in float32 elsewhere.
+
+    >>> tx, p, g = gx.orthogonalize(), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([ 1., -1.])
     """
     iteration, matrices = NewtonSchulz(ns_coefficients, ns_steps, gram), Matrices(view, split)
     if adjust_lr_fn is not None and adjust_lr_fn not in _SHAPE_FACTORS:
@@ -95,9 +100,16 @@ def muon(
     gram: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Muon, as in `torch.optim.Muon`, with the options of `orthogonalize`.
+    """`torch.optim.Muon`: `p -= lr * (orthogonalize(m) + weight_decay * p)`, with the options of `orthogonalize`.
+
+    Jordan et al. 2024, Muon: An Optimizer for Hidden Layers in Neural Networks.
 
     It takes no vectors: send them elsewhere with `partition`, or use `muon_with_adamw`.
+
+    >>> tx, p, g = gx.muon(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([-1.,  1.])
     """
     return chain(
         with_state_dtype(trace(momentum, nesterov, average=True), state_dtype),
@@ -125,9 +137,14 @@ def normuon(
     gram: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Muon that divides each row by `sqrt(v) + row_eps`, and scales each matrix back to its old norm.
+    """Muon whose update takes `row = row / (sqrt(v) + row_eps)`, and is then scaled back to its old norm.
 
     `v` averages the row's mean square, and keeps the share `beta2`. Li et al. 2025, arXiv:2510.05491.
+
+    >>> tx, p, g = gx.normuon(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([-1.,  1.])
     """
     return chain(
         with_state_dtype(trace(momentum, nesterov, average=True), state_dtype),

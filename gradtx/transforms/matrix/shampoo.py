@@ -44,10 +44,11 @@ def shampoo(
     nesterov: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Step along `L^(-1/4) G R^(-1/4)`, as far as `graft` would. `L` and `R` average `G G^T` and `G^T G`.
+    """Step along `u = L^(-1/4) G R^(-1/4)`, as far as `graft` would. `L` and `R` average `G G^T` and `G^T G`.
 
     A tensor with `n` axes has a factor for each, with the power `-1 / 2n`. A vector takes the update of `graft` itself.
     A decomposition that fails keeps the old root, and the metric `failed_decompositions` counts those so far.
+    Gupta et al. 2018, arXiv:1802.09568.
 
     Args:
         lr: The rate.
@@ -60,6 +61,11 @@ def shampoo(
         graft: Any chain. It gets the gradient, and the norm of its update is used. The default is `scale_by_rms()`.
         nesterov: Look one step ahead.
         state_dtype: For the momentum and the state of `graft`. Factors stay wide.
+
+    >>> tx, p, g = gx.shampoo(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([-1.,  1.])
     """
     check_count("precondition_frequency", precondition_frequency, 1)
     check_count("block_size", block_size, 1, MOST_FACTOR_SIZE)

@@ -46,6 +46,7 @@ def in_eigenbasis(
 
     A tensor's first gradient only finds the bases, and moves nothing. The parameters that `tx` sees are not rotated, so
     put weight decay after it.
+    Vyas et al. 2024, arXiv:2409.11321.
 
     Args:
         tx: Any chain.
@@ -54,6 +55,11 @@ def in_eigenbasis(
         max_precond_dim: A longer axis is not rotated, and neither is a vector. Each other axis has a basis.
         rotated: The entries of `tx` that are directions, and so follow a change of basis. Others stay with their
             eigenvectors, as a second moment should.
+
+    >>> tx, p, g = gx.in_eigenbasis(gx.trace()), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([ 1., -1.])
     """
     check_count("precondition_frequency", precondition_frequency, 1, MOST_STEPS - 1)
     check_count("max_precond_dim", max_precond_dim, 0)
@@ -131,7 +137,15 @@ def soap(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """SOAP, as its authors wrote it. `shampoo_beta=None` is the `betas[1]` that is given here."""
+    """SOAP, as its authors wrote it: `p -= lr * Q_L adam(Q_L^T g Q_R) Q_R^T`, and then the moved weights decay.
+
+    See `in_eigenbasis`. `shampoo_beta=None` is the `betas[1]` that is given here. Vyas et al. 2024, arXiv:2409.11321.
+
+    >>> tx, p, g = gx.soap(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
+    >>> _, state = tx(tx.init(p), g, p)
+    >>> tx(state, g, p)[0].diagonal().sign()
+    tensor([-1.,  1.])
+    """
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     adam = with_state_dtype(scale_by_adam(betas, eps, debias_eps=True), state_dtype)
     beta = betas[1] if shampoo_beta is None else shampoo_beta

@@ -1,0 +1,31 @@
+"""For MkDocs: the README becomes the first page, notebooks become downloads, and doctests become code blocks."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import griffe
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+ROOT = Path(__file__).parents[1]
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    notebooks = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    readme = (ROOT / "README.md").read_text().replace("](docs/", "](").replace("](notebooks/)", "](#notebooks)")
+    listed = "".join(f"- [{path.stem}](notebooks/{path.name})\n" for path in notebooks)
+    files.append(File.generated(config, "index.md", content=f"{readme}\n## Notebooks\n\n{listed}"))
+    for path in notebooks:
+        files.append(File.generated(config, f"notebooks/{path.name}", abs_src_path=str(path)))
+    return files
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    return markdown.replace("](../notebooks/", "](notebooks/")
+
+
+class FencedExamples(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
