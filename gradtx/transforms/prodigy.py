@@ -154,9 +154,9 @@ def prodigy(
     *,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Prodigy, as in `prodigyopt`: AdamW with the rate `lr * d`. See `scale_by_prodigy`.
+    """Prodigy, as in `prodigyopt`: `p -= lr * d * (m / (sqrt(v) + d * eps) + weight_decay * p)`.
 
-    Mishchenko and Defazio 2023, arXiv:2306.06101.
+    It finds `d` itself. See `scale_by_prodigy`. Mishchenko and Defazio 2023, arXiv:2306.06101.
 
     >>> tx, p = gx.prodigy(d0=0.1), torch.ones(2)
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]

@@ -112,6 +112,13 @@ def fsdp2(name, compile):
     assert_as_one_process(net, stack(name), dist.get_rank(), 2, compile, atol=2e-3 if name == "muon" else 1e-5)
 
 
+@scenario(2)
+def fsdp2_gives_the_noise_and_the_rates_of_one_process():
+    rules = gx.partition({"0.*": gx.prodigy(d0=1e-3), "2.*": gx.came(0.01)}, default=gx.lamb(0.01))
+    tx = gx.chain(gx.skip_on_spike(8, sigma=30.0), gx.add_noise(), gx.centralize(), rules)
+    assert_as_one_process(fully_shard(model(), mesh=init_device_mesh("cpu", (2,))), tx, dist.get_rank(), 2)
+
+
 @scenario(4, ["stable_adamw"], ["adafactor"])
 def hsdp(name):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
