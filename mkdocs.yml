@@ -1,6 +1,7 @@
 site_name: gradtx
 site_description: Composable gradient transformations for PyTorch
 strict: true
+use_directory_urls: false  # So that the site can be read from its files.
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
@@ -33,7 +34,7 @@ plugins:
             show_root_full_path: false
             show_source: false
 nav:
-  - index.md
+  - Overview: index.md
   - Start: [concepts.md, choosing.md, optimizer.md, frameworks.md, switching.md, optax.md]
   - Train: [long-runs.md, configs.md, checkpoints.md, memory.md, distributed.md, matrix.md, functional.md]
   - Extend: [writing-transforms.md, contributing.md, architecture.md]

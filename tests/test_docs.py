@@ -93,7 +93,7 @@ def test_table_of_optimizers_has_each_with_its_true_bytes_and_passes(monkeypatch
 @pytest.mark.slow
 def test_site_builds_strictly_and_shows_docstrings(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    assert "arXiv:2306.06101" in (tmp_path / "reference" / "index.html").read_text()
+    assert "arXiv:2306.06101" in (tmp_path / "reference.html").read_text()
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
