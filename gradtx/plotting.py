@@ -27,7 +27,7 @@ def plot_run(history: Iterable[Mapping[str, Any]], skips: Iterable[Any] = (), *,
         prefix: That of the `record` whose norms to show.
     """
     rows = _rows(history)
-    losses = {step: float(row["loss"]) for step, row in rows.items() if "loss" in row}
+    losses = {step: float(row[key]) for step, row in rows.items() for key in ("train/loss", "loss") if key in row}
     layers = _layer_norms(rows, prefix)
     if not losses and not layers:
         raise ValueError(
@@ -54,7 +54,8 @@ def _rows(history: Iterable[Mapping[str, Any]]) -> Rows:
         if not isinstance(row, Mapping):
             raise TypeError(f"history must hold a mapping of metrics for each step, but holds {row!r:.100}.")
         values = {name: each.detach() if isinstance(each, torch.Tensor) else each for name, each in row.items()}
-        rows.setdefault(float(row.get("step", count)), {}).update(values)
+        values = {name: each for name, each in values.items() if each is not None}
+        rows.setdefault(float(values.get("step", count)), {}).update(values)
     return dict(sorted(rows.items()))
 
 

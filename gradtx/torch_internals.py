@@ -143,20 +143,25 @@ def constant_when_compiled(function: F) -> F:
 
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode autograd or a tracer must see each operation."""
-    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    is_traced = proxy is not None or torch._C._get_tracing_state() is not None
-    return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    try:
+        proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        is_traced = proxy is not None or torch._C._get_tracing_state() is not None
+        return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    except AttributeError as error:
+        raise _missing(str(error.name)) from None
 
 
 class Batching:
     """As inside `vmap`, for several batches of different sizes that never meet. Random operations raise."""
 
     def __enter__(self) -> "Batching":
+        """If torch lacks one of the names, the step runs one tensor at a time."""
+        self._leave = torch._C._functorch._vmap_decrement_nesting
         self._level = torch._C._functorch._vmap_increment_nesting(1, "error")
         return self
 
     def __exit__(self, *_: object) -> None:
-        torch._C._functorch._vmap_decrement_nesting()
+        self._leave()
 
     def batched(self, stacked: Tensor) -> Tensor:
         return torch._C._functorch._add_batch_dim(stacked, 0, self._level)

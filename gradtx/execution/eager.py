@@ -26,10 +26,10 @@ from gradtx.execution import slicing
 from gradtx.execution.program import Level
 from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TrackedParam
+from gradtx.tensors.vmapping import Watcher, loops_allowed
 from gradtx.torch_internals import Batching
 
 Writes = list[tuple[Tensor, Tensor]]  # Each a target and a value.
-
 
 LEAST_BATCH = 8  # Tensors.
 
@@ -48,7 +48,13 @@ class _Hooks(StepHooks):
     def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
         if own and (invocation.stage, own.name) in self._sliceable and slicing.can_slice(invocation):
             return slicing.run_sliced(invocation, self._recycler)
-        return invocation.run()
+        if own not in self.counts:
+            return invocation.run()
+        with Watcher() as watcher, loops_allowed():
+            result = invocation.run()
+        if watcher.failure:
+            raise RuntimeError(f"{invocation.stage} caught an error that only one of a batch may have had.")
+        return result
 
     def combine(self, operation: str, values: list[tuple[ParamInFlight, Tensor]]) -> Tensor:
         if not self.counts:
@@ -187,7 +193,7 @@ def _sliceable(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequen
     if not large or parameters.device.type != "cpu" or parameters.why_eager:
         return set()
     try:
-        whole = compiler.whole_tensor_stages(resolved, parameters, large, inputs)
+        whole = compiler.whole_tensor_stages(resolved, parameters, large, inputs, positions_count=True)
     except compiler.Unfusable:
         return set()
     return {

@@ -42,7 +42,7 @@ class PureStepper:
         self._plans: list[_Plan] = []
         self._failure: str | None = None
 
-    def step(self, state: PyTree, grads: PyTree, params: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, TreeState]:
+    def step(self, state: PyTree, grads: PyTree, params: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, Any]:
         resolved = self._tx._resolved
         given = resolved.split_keywords(keywords)
         resolved.require_inputs(given)
@@ -60,11 +60,12 @@ class PureStepper:
         with torch.no_grad():
             for plan in (plan for plan in self._plans if plan.key == key):
                 if found := plan.step(leaves, entries, flat_grads, chosen, given):
-                    return found
+                    # Not by the plan's own trees, which are equal even if a dict's keys have another order.
+                    return structure.unflatten(found[0]), layout.unflatten(found[1])
             plan = self._plan(key, state, flat_grads, params)
             self._plans = [plan, *self._plans[: _MOST_PLANS - 1]]
             if found := plan.step(leaves, entries, flat_grads, chosen, given):
-                return found
+                return structure.unflatten(found[0]), layout.unflatten(found[1])
         raise NotFused
 
     def _plan(self, key: tuple[Any, ...], state: PyTree, grads: list[Any], params: PyTree) -> "_Plan":
@@ -101,13 +102,12 @@ class _Plan:
         grads: list[Tensor | None],
     ) -> None:
         self.key, self._resolved, self._result, self._donate = key, tx._resolved, result, donate
-        self._structure, self._layout = key[:2]
         resolved, self._device = self._resolved, home_device(tree.tensors.values())
         routes = {name: resolved.route(name, param) for name, param in tree.tensors.items()}
         self._routes = list(dict.fromkeys(routes.values()))
         self._entries = optree.tree_leaves(state)
         # The same tree, with each leaf's position in its place.
-        self._places: Any = self._layout.unflatten(range(len(self._entries)))
+        self._places: Any = key[1].unflatten(range(len(self._entries)))
         self._recycler = Recycler(is_reclaimable=False)
         self._read: list[int] = []
         self._fresh: list[TensorSpec] = []
@@ -143,8 +143,8 @@ class _Plan:
         grads: list[Any],
         chosen: dict[str, tuple[Scalar, ...]],
         inputs: dict[str, Scalar],
-    ) -> tuple[PyTree, TreeState] | None:
-        """None if the tensors are not of the plan's kinds."""
+    ) -> tuple[list[Any], list[Tensor]] | None:
+        """The leaves of the results and of the state. None if the tensors are not of the plan's kinds."""
         written = self._written(params, entries)
         try:
             tensors = self._inspector.inspect(written, list(grads))
@@ -167,7 +167,7 @@ class _Plan:
         for place, at in self._metrics:
             following[place] = values[at] if isinstance(at, int) else vector[at].amax()
         results = [self._result_of(at, written, grad) for at, grad in enumerate(grads)]
-        return self._structure.unflatten(results), self._layout.unflatten(following)
+        return results, following
 
     def _result_of(self, at: int, written: list[Tensor], grad: Tensor | None) -> Tensor | None:
         position, is_always_given = self._results[at]

@@ -11,7 +11,7 @@ from gradtx.core import (
     chain,
     each_tensor,
     factory,
-    per_tensor,
+    stage,
     within,
 )
 from gradtx.transforms.descending import ascending
@@ -48,8 +48,16 @@ def scale_by_asgd(
         new = {"step": step, "eta": lr / (1 + lambd * lr * step) ** alpha, "mu": 1 / (step - t0).clamp(min=1)}
         return Output(move, new | {"ax": state["ax"] + share * (param + move - state["ax"])}, {"applied_lr": eta})
 
-    ranges = {name: within(value, "[0, inf)") for name, value in (("lr", lr), ("lambd", lambd), ("alpha", alpha))}
-    return per_tensor("scale_by_asgd", update, init, **ranges, t0=within(t0, "[0, inf]"))
+    return stage(
+        "scale_by_asgd",
+        update,
+        init=init,
+        unmasked=["ax"],
+        lr=within(lr, "[0, inf)"),
+        lambd=within(lambd, "[0, inf)"),
+        alpha=within(alpha, "[0, inf)"),
+        t0=within(t0, "[0, inf]"),
+    )
 
 
 @factory

@@ -46,6 +46,8 @@ def scale_by_prodigy(
 
     `d` estimates the distance to the solution. It grows to `d_coef * r / |s|_1`, where `r` and `s` are decaying sums
     of `<g, p0 - p>` and of `g`, over all tensors and ranks. It is the metric `prodigy_d`.
+    `p` is the stored weight, so in 16 bits `d` grows only once some weights have moved by a last place. If none lies
+    near zero, raise `d0`.
     Mishchenko and Defazio 2023, arXiv:2306.06101.
 
     Args:

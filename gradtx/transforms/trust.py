@@ -11,6 +11,7 @@ from gradtx.core import (
     chain,
     each_tensor,
     factory,
+    map_stages,
     norm,
     per_tensor,
     within,
@@ -99,4 +100,6 @@ def lars(
     tensor([-0.0849,  0.1131])
     """
     trust, buffer = scale_by_trust_ratio(0.0, trust_coefficient, eps), trace(momentum, nesterov)
+    # This buffer holds steps, not gradients, so it must not pass for SGD's when a checkpoint is loaded.
+    buffer = map_stages(buffer, lambda stage: stage.replace(name="trace_steps"))
     return chain(add_decayed_weights(weight_decay), trust, scale_by_lr(lr), with_state_dtype(buffer, state_dtype))

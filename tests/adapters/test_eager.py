@@ -40,7 +40,7 @@ def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(eager, "LEAST_BATCH", 99)
     plain = trained(CHAINS[name], dtype)
-    atol = 2e-2 if dtype == torch.bfloat16 else 2e-3 if name == "muon" else 1e-5  # Muon iterates in bfloat16.
+    atol = 2e-2 if dtype == torch.bfloat16 else 1e-5
     assert_close(fast.snapshot(), plain.snapshot(), atol=atol)
     assert_close(dict(fast.opt.metrics), dict(plain.opt.metrics), atol=atol)
 
@@ -68,6 +68,29 @@ def test_a_rule_that_cannot_be_batched_runs_one_tensor_at_a_time():
     run.step(run.params)
     torch.manual_seed(1)
     assert_same_bits(run.params, {name: torch.randn(2) for name in run.params})
+
+
+def test_a_rule_that_catches_an_error_gives_each_tensor_its_own_result():
+    def update(state, grad, param):
+        try:
+            return torch.linalg.inv(grad), state
+        except torch.linalg.LinAlgError:
+            return torch.zeros_like(grad), state
+
+    run = Run(gx.per_tensor("inverse", update), {f"w{at}": torch.zeros(2, 2) for at in range(9)}, False)
+    run.step({f"w{at}": torch.eye(2) * bool(at) for at in range(9)})
+    assert [each.sum().item() for each in run.params.values()] == [0] + [2] * 8
+
+
+def test_slices_do_not_repeat_the_noise_of_stochastic_rounding(monkeypatch):
+    def stepped():
+        run = Run(gx.chain(gx.sgd(1e-3), gx.stochastic_round()), torch.ones(50, 7, dtype=torch.bfloat16), False)
+        run.step(torch.ones(50, 7, dtype=torch.bfloat16))
+        return run.params
+
+    whole = stepped()
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    assert_same_bits(stepped(), whole)
 
 
 def test_a_batch_takes_under_20_operations_for_each_tensor():

@@ -192,3 +192,8 @@ def test_plot_marks_the_skips_and_lights_up_the_layer_at_fault():
         assert [each[0][0] for each in gx.plot_run(logs, skips).axes[0].collections[0].get_segments()] == [marked]
     with pytest.raises(ValueError, match="record"):
         gx.plot_run([{"accuracy": 1.0}])
+
+
+def test_plot_run_reads_a_loggers_rows_with_gaps():
+    figure = gx.plot_run([{"train/loss": 2.0}, {"train/loss": None}, {"train/loss": 1.0}])
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 2], [3, 1]]

@@ -112,3 +112,9 @@ def test_a_skipped_step_or_a_row_out_of_range_changes_nothing():
     assert_same_bits(run.snapshot(), before)
     after = run.step({"table": sparse(1, 20, table) * math.nan}, loss=1.0).snapshot()
     assert_same_bits((after["params"], after["state"]), (before["params"], before["state"]))
+
+
+def test_asgd_averages_the_weights_that_no_gradient_has_reached():
+    tx, param = gx.chain(gx.mask_zero_grads(), gx.asgd(0.1, lambd=0.0)), torch.ones(3)
+    _, state = tx(tx.init(param), torch.tensor([1.0, 0.0, 1.0]), param)
+    assert state["scale_by_asgd"]["params"]["param"]["ax"].tolist() == pytest.approx([0.9, 1.0, 0.9])

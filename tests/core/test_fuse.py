@@ -163,3 +163,10 @@ def test_a_run_moves_from_an_optimizer_to_the_pure_call_and_back(name):
 def test_a_pure_state_warns_of_the_carry_that_it_has_no_place_for():
     with pytest.warns(UserWarning, match="kahan"):
         Run(gx.adamw(), [1.0], False, torch.bfloat16).opt.pure_state()
+
+
+def test_results_have_the_key_order_of_each_call():
+    tx = gx.fuse(gx.sgd(0.1))
+    for keys in ("ba", "ab"):
+        params = {key: torch.ones(2) for key in keys}
+        assert list(tx(tx.init(params), params, params)[0]) == list(keys)

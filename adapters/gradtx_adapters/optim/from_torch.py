@@ -1,5 +1,6 @@
 """Reads the checkpoints of torch's own optimizers, which are known by the keys of their groups."""
 
+import warnings
 from typing import Any, NamedTuple
 
 from gradtx.core.placing import PlacedStage
@@ -43,7 +44,7 @@ def origin_of(saved: Group) -> Origin:
 
 def heirs(saved: Group, stages: list[PlacedStage], entries: dict[PlacedStage, set[str]]) -> list[PlacedStage]:
     """The stages that go on with its state. `entries` are the names that each one's rules keep."""
-    origin = origin_of(saved)
+    origin, stages = origin_of(saved), _alike(stages)
     named = [next((each for each in stages if each.stage.name == name), None) for name in origin.stages]
     if named[0] is None and origin.name == "Adam":  # A user's own Adam is known by its entries.
         alike = (each for each in stages if {"step", "exp_avg", "exp_avg_sq"} <= entries.get(each, set()))
@@ -53,6 +54,12 @@ def heirs(saved: Group, stages: list[PlacedStage], entries: dict[PlacedStage, se
     ):
         return []
     return [each for each in named if each]
+
+
+def _alike(stages: list[PlacedStage]) -> list[PlacedStage]:
+    """Without a momentum that follows the rate, since that one has the other sign."""
+    rate = next((at for at, each in enumerate(stages) if "lr" in each.hyperparameters), len(stages))
+    return [each for at, each in enumerate(stages) if at <= rate or each.stage.name != "trace"]
 
 
 def _may_be_adam(placed: PlacedStage, names: set[str]) -> bool:
@@ -66,6 +73,10 @@ def group(saved: Group, stages: list[PlacedStage], strict: bool) -> Group:
     keys = {each.key for placed in stages for each in placed.hyperparameters.values()}
     if strict and (difference := _difference(saved, stages, keys)):
         raise misfit(f"it comes from torch's {origin_of(saved).name} with {difference}, unlike this chain")
+    if _is_set(saved.get("weight_decay")) and "weight_decay" not in keys:
+        warnings.warn(
+            f"The checkpoint has weight_decay={saved['weight_decay']}, but this chain has none.", stacklevel=2
+        )
     values = {key: value for key, value in saved.items() if key not in _NOT_LOADED.split()}
     if "dampening" not in keys:
         values.pop("dampening", None)
@@ -73,16 +84,20 @@ def group(saved: Group, stages: list[PlacedStage], strict: bool) -> Group:
 
 
 def _difference(saved: Group, stages: list[PlacedStage], keys: set[str]) -> str | None:
-    origin, names = origin_of(saved), [placed.stage.name for placed in stages]
+    origin, names = origin_of(saved), [placed.stage.name for placed in _alike(stages)]
     for key in ("maximize", "dampening", "momentum"):
         if _is_set(saved.get(key)) and key not in keys:
             return f"{key}={saved[key]!r}"
     rule = names.index(origin.stages[0]) if origin.stages[0] in names else None
     if rule is None and origin.name != "Adam" and not (origin.name == "SGD" and not _is_set(saved.get("momentum"))):
         return f"the rule {origin.stages[0]}"
+    if origin.name == "SGD" and any(each.stage.init and each.stage.name.startswith("scale_by_") for each in stages):
+        return "no adaptive rule"
+    # Before torch 2.6, the groups of Adam and AdamW looked the same.
+    is_decay_known = origin.name != "Adam" or "decoupled_weight_decay" in saved
     is_decoupled = bool(saved.get("decoupled_weight_decay", origin.is_decoupled))
     decays_first = "add_decayed_weights" in names[:rule] if rule is not None else origin.name == "SGD"
-    if _is_set(saved.get("weight_decay")) and decays_first == is_decoupled:
+    if _is_set(saved.get("weight_decay")) and is_decay_known and decays_first == is_decoupled:
         return f"{'decoupled' if is_decoupled else 'coupled'} weight decay"
     theirs = saved | {"adjust_lr_fn": saved.get("adjust_lr_fn") or "original"} if origin.name == "Muon" else saved
     settings = {key: value for placed in stages for key, value in placed.stage.fixed.items()}

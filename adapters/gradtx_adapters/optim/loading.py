@@ -13,6 +13,7 @@ from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
+from gradtx_adapters.optim import from_torch
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.checkpoints import count_int8, has_state, stateful_stages
 from gradtx_adapters.optim.entries import EntryMaker
@@ -20,7 +21,7 @@ from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.loaded import Loaded
 from gradtx_adapters.optim.matching import Source, match_groups, match_stages
 from gradtx_adapters.optim.refusing import misfit, refusal
-from gradtx_adapters.optim.saved_groups import GroupReader
+from gradtx_adapters.optim.saved_groups import GroupReader, set_apart
 from gradtx_adapters.optim.saved_state import StateReader
 from gradtx_adapters.optim.validating import check_plausible, check_shared_entry, parsed
 
@@ -49,9 +50,12 @@ class Loader:
         matches, names = match_groups(groups, checkpoint.groups, self._strict), iter(param_groups.names(groups))
         takes_names = param_groups.given_names(checkpoint.groups) and not param_groups.given_names(groups)
         takes_names = takes_names and all(all(match.sources) for match in matches)
-        for index, (group, (at, sources)) in enumerate(zip(groups, matches, strict=True)):
+        for index, (group, (at, sources, is_regrouped)) in enumerate(zip(groups, matches, strict=True)):
             saved = None if at is None else checkpoint.groups[at]
-            loaded.groups.append(reader.read(index, group, saved))
+            held = set_apart(group, groups) if is_regrouped else set()
+            if saved is not None and group["params"] and not self._strict and self._has_other_rule(group, saved):
+                held |= {"lr", "initial_lr", "weight_decay", *(() if checkpoint.is_ours else saved)}
+            loaded.groups.append(reader.read(index, group, saved, held))
             if takes_names:  # As torch does.
                 loaded.groups[-1]["param_names"] = list((saved or {}).get("param_names", ()))
             route = param_groups.route_of(self._resolved, group)
@@ -65,6 +69,16 @@ class Loader:
         check_plausible(self._judged)
         loaded.run = self._description.get("run") or {"steps": self._steps_so_far(), "skips": 0, "latest": []}
         return loaded
+
+    def _has_other_rule(self, group: Group, saved: Group) -> bool:
+        """Whether all its rules with state start afresh. The saved rate would then be one for another rule."""
+        route, entries = param_groups.route_of(self._resolved, group), dict[PlacedStage, set[str]]()
+        for own in self._maker.kept(group.get("param_names", ["param"])[0], route, group["params"][0]).values():
+            if not own.placed.stage.is_optional:
+                entries.setdefault(own.placed, set()).add(own.name)
+        if not self._checkpoint.is_ours:
+            return bool(entries) and not from_torch.heirs(saved, self._resolved.stages_on(route), entries)
+        return bool(entries) and not entries.keys() & self._match_stages(route, tuple(saved.get("branch", ()))).keys()
 
     def _check_stages(self) -> None:
         ours = stateful_stages(self._resolved)

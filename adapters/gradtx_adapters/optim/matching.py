@@ -24,6 +24,7 @@ class Source(NamedTuple):
 class Match(NamedTuple):
     group: int | None  # The saved one that had most of this group's parameters.
     sources: list[Source | None]
+    is_regrouped: bool = False  # The saved one had other parameters too, or lacked some.
 
 
 def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[Match]:
@@ -54,9 +55,10 @@ def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[
         found = [sources.get(name) for name in bare(group)]
         counts = Counter(each.group for each in found if each)
         source = counts.most_common(1)[0][0] if counts else None
-        if strict and source is not None and set(bare(saved[source])) != set(bare(group)):
+        is_regrouped = source is not None and set(bare(saved[source])) != set(bare(group))
+        if strict and is_regrouped:
             raise misfit(f"it has no param group of just the parameters {bare(group)}")
-        matches.append(Match(source, found))
+        matches.append(Match(source, found, is_regrouped))
     return matches
 
 

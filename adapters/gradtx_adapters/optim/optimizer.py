@@ -191,7 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         """Write the last step's metrics, and send each new skip to the logger "gradtx". It waits for the device.
 
         Args:
-            target: A TensorBoard writer, which gets the skips too. Or a function, such as `wandb.log` or `print`,
+            target: A TensorBoard writer, which gets the skips too. Or a function, such as `wandb.log`,
                 which is called with a dict of floats, and with `step=` if that is given.
             step: For a writer, the default is the number of steps so far.
             prefix: Goes before each name.
@@ -455,7 +455,10 @@ class Optimizer(torch.optim.Optimizer):
         return pure_states.exported(self.tx, trained, self._tracker.maker, self._holdings, self.metrics)
 
     def load_pure_state(self, state: TreeState) -> None:
-        """Load a copy of a state of `opt.tx`, whose parameters have this optimizer's names. The groups stay."""
+        """Load a copy of a state of `opt.tx`, whose parameters have this optimizer's names. The groups stay.
+
+        A pure state does not count calls, so later skips are numbered from its rules' `step` and its skips.
+        """
         self._require_training()
         own, holdings = self.state_dict(), self._holdings
         trained = self._tracker.trained(holdings)

@@ -34,8 +34,8 @@ class GroupReader:
         self._for_all = self._by_full_name() if strict and checkpoint.is_ours else None
         self._by_branches: dict[object, Renaming] = {}
 
-    def read(self, index: int, group: Group, saved: Group | None) -> Group:
-        """The values that the group is to take."""
+    def read(self, index: int, group: Group, saved: Group | None, held: set[str]) -> Group:
+        """The values that the group is to take. It keeps its own for the keys `held`."""
         resolved, route = self._resolved, route_of(self._resolved, group)
         own = resolved.hyperparameters_on(route)
         values: Group = {}
@@ -43,6 +43,8 @@ class GroupReader:
             if self._strict and "branch" in saved and "branch" in group and tuple(saved["branch"]) != group["branch"]:
                 raise misfit(f"a param group took the branch {saved['branch']}, but now takes {group['branch']}")
             values = self._values(index, group, saved, own)
+            self._report.dropped.extend(f"group {index}: {key}" for key in values if key in held)
+            values = {key: value for key, value in values.items() if key not in held}
         try:
             for hyperparameter in own:
                 for number in hyperparameter.choose({}, group | values):
@@ -133,6 +135,17 @@ class GroupReader:
             return not hyperparameter.spec.scheduled and SCHEDULE_COUNT not in self._checkpoint.shared.get(stage, {})
         saved: Any = self._saved_defaults.get(f"{stage}.{hyperparameter.spec.name}")
         return bool(saved == self._defaults.get(hyperparameter.full_name))
+
+
+def set_apart(group: Group, groups: list[Group]) -> set[str]:
+    """The keys in which the user made this group differ from another of its branch."""
+
+    def setting(own: Group, key: str) -> str:
+        return repr(own.get("initial_lr", own.get(key)) if key == "lr" else own.get(key))
+
+    others = [each for each in groups if each["params"] and each.get("branch") == group.get("branch")]
+    keys = (key for key in group if key not in _STRUCTURE)
+    return {LR_MULTIPLIER, *(key for key in keys if any(setting(each, key) != setting(group, key) for each in others))}
 
 
 def _check_number(key: str, interval: Interval, number: object) -> None:

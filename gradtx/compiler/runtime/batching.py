@@ -1,13 +1,12 @@
 """Runs a rule that was written for one tensor on a batch of equal ones, with `torch.vmap`."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradtx.tensors.vmapping import Watcher, loops_allowed
 from gradtx.torch_internals import version
 
 Argument: TypeAlias = Tensor | Sequence[Tensor]  # The same for all members, or one for each.
@@ -40,15 +39,14 @@ class Batcher:
         """None if anything goes wrong. One at a time, the members then show whether the fault is real."""
         stacked = [each if isinstance(each, Tensor) else _stacked(each) for each in arguments]
         dims = [None if isinstance(each, Tensor) else 0 for each in arguments]
-        versions, watcher, outputs = _versions(stacked), _Watcher(), []
+        versions, watcher, outputs = _versions(stacked), Watcher(), []
 
         def watched(*tensors: Tensor) -> list[Tensor]:
             with watcher:
                 return function(list(tensors))
 
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops, as we would.
+            with loops_allowed():
                 outputs = torch.vmap(watched, tuple(dims))(*stacked)
         except Exception as error:
             if _versions(stacked) != versions:  # The rule wrote into an argument, so it cannot be run again.
@@ -85,51 +83,3 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     ):
         return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
     return torch.stack(list(tensors))
-
-
-class _Watcher(TorchFunctionMode):
-    """Notes errors, since a rule that catches one member's would send the whole batch down another path."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.failure: type[Exception] | None = None
-        self.message = ""
-
-    def note(self, error: Exception) -> None:
-        if self.failure is None:
-            self.failure, self.message = type(error), str(error).partition("\n")[0].partition(". ")[0]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        try:
-            if func in _ADDING_PRODUCTS and len(args) == 3 and args[0].ndim == args[1].ndim and "out" not in kwargs:
-                return _AddProduct.apply(*args, func, kwargs)
-            return func(*args, **kwargs)
-        except Exception as error:
-            self.note(error)
-            raise
-
-
-_ADDING_PRODUCTS = (torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm)
-
-
-class _AddProduct(torch.autograd.Function):
-    """vmap's own rule takes four operations for `addmm`, and in 16 bits rounds after each."""
-
-    @staticmethod
-    def forward(added: Tensor, left: Tensor, right: Tensor, function: Callable[..., Tensor], options: Any) -> Tensor:
-        return function(added, left, right, **options)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-        added, left, right = (
-            each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0)
-            for each, dim in zip(arguments[:3], in_dims, strict=False)
-        )
-        added = added.expand(*left.shape[:-1], right.shape[-1])
-        result = torch.baddbmm(*(each.flatten(0, -3) for each in (added, left, right)), **arguments[4])
-        return result.view(added.shape), 0

@@ -1,4 +1,4 @@
-"""The real functions that Triton lacks, from those that it has. All but `power` take float64."""
+"""The real functions that Triton lacks, from those that it has. All but `power` and the angles take only float64."""
 
 import math
 
@@ -85,7 +85,7 @@ def hypot(a: Node, b: Node) -> Node:
 
 
 # Of (atan(t) / t - 1) / t^2 in powers of t^2, fitted on [0, 1] by least squares. The angle is off by 3e-9 of itself.
-_ATAN: tuple[float, ...] = (
+_ATAN = (
     -0.33333295584,
     0.1999848932,
     -0.14263646305,
@@ -93,8 +93,9 @@ _ATAN: tuple[float, ...] = (
     -0.08394931257,
     0.05781536177,
     -0.03103915788,
+    0.01084154379,
+    -0.00177755882,
 )
-_ATAN += (0.01084154379, -0.00177755882)
 
 
 def _angle_in_float32(y: Node, x: Node) -> Node:

@@ -58,12 +58,16 @@ def trace(
 
 
 def whole_tensor_stages(
-    resolved: ResolvedChain, parameters: ParameterSet, members: list[TrackedParam], inputs: Sequence[str]
+    resolved: ResolvedChain,
+    parameters: ParameterSet,
+    members: list[TrackedParam],
+    inputs: Sequence[str],
+    positions_count: bool = False,
 ) -> list[str]:
     """The stages that would be wrong if these members were slices of larger tensors."""
     families = [shared_family(parameters.shared), *parameter_families(members)]
     _, findings = _Tracer(resolved, parameters, members, inputs, None).run(families)
-    return list(dict.fromkeys(findings.whole_tensor_stages))
+    return list(dict.fromkeys(findings.whole_tensor_stages + findings.positional_stages * positions_count))
 
 
 def rows_needed(
@@ -128,6 +132,8 @@ class _Tracer(StepHooks):
             return self._through_torch(invocation, family, f"met a bug in gradtx ({fault})")
         if recorded.needs_whole_tensors:
             self.findings.whole_tensor_stages.append(invocation.stage)
+        if self.known.notes.reads_positions:
+            self.findings.positional_stages.append(invocation.stage)
         if recorded.saw_real_sizes:
             self.findings.sized.add(family)
         return recorded.result
