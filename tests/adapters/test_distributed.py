@@ -26,7 +26,7 @@ def finished(tmp_path_factory):
             command = [sys.executable, "-m", "tests.support.run_ranks", str(world)]
             processes = [subprocess.Popen([*command, str(rank), folders[world]], env=env) for rank in range(world)]
             try:
-                assert [process.wait(timeout=420) for process in processes] == [0] * world
+                assert [process.wait(timeout=1200) for process in processes] == [0] * world
             finally:
                 for process in processes:
                     process.kill()

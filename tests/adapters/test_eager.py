@@ -22,6 +22,14 @@ CHAINS |= {
 }
 
 
+def can_batch_bits():
+    try:
+        torch.vmap(lambda x: x.view(torch.int32))(torch.ones(2, 2))
+    except RuntimeError:  # As in torch 2.11.
+        return False
+    return True
+
+
 def trained(tx, dtype):
     run = Run(tx, random_tree(0, dtype, SHAPES), False)
     for step in range(5):
@@ -36,7 +44,8 @@ def trained(tx, dtype):
 def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
     monkeypatch.setattr(slicing, "SLICE", 100)
     fast = trained(CHAINS[name], dtype)
-    assert fast.opt._stepper.last_program._may_batch
+    uses_bits = dtype != torch.float32 or "_state" in name or "int8" in name
+    assert fast.opt._stepper.last_program._may_batch or (uses_bits and not can_batch_bits())
     monkeypatch.undo()
     monkeypatch.setattr(eager, "LEAST_BATCH", 99)
     plain = trained(CHAINS[name], dtype)
