@@ -83,7 +83,7 @@ class ParameterSet:
     def metric_dtype(self) -> torch.dtype:
         if self.has_wide_metrics:
             return wide_dtype(self.device)
-        return torch.float64 if any(each.param.dtype == torch.float64 for each in self.members) else torch.float32
+        return torch.float64 if any(each.param.dtype == torch.float64 for each in self.tracked) else torch.float32
 
     @cached_property
     def written_count(self) -> int:

@@ -87,6 +87,11 @@ def _fraction(noise: Tensor | None) -> Tensor | float:
     return 0.5 if noise is None else noise.float() * ((1 - 2 * _MARGIN) / 65535) + _MARGIN
 
 
-BFLOAT16 = Codec(to_bfloat16, Tensor.float)
+def _widened(stored: Tensor) -> Tensor:
+    """Dynamo of torch 2.11 cannot call `Tensor.float` through an attribute."""
+    return stored.float()
+
+
+BFLOAT16 = Codec(to_bfloat16, _widened)
 INT8 = _FourthRoots(_to_roots, _from_roots)
 INT8_FRACTION = _FixedPoint(_to_fixed_point, _from_fixed_point)

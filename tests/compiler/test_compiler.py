@@ -258,7 +258,10 @@ def test_kernels_use_the_openmp_runtime_that_torch_loaded():
     Run(gx.sgd(0.1), 1.0).step(1.0)
     runtimes = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libgomp" in line}
     assert runtimes
-    assert all("site-packages" in path for path in runtimes)
+    assert all(
+        Path(path).is_relative_to(Path(torch.__file__).resolve().parents[1]) or "site-packages" in path
+        for path in runtimes
+    )
 
 
 def test_autograd_notices_a_stale_graph_but_only_of_what_changed(compile):
