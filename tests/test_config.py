@@ -156,3 +156,31 @@ def test_optimizer_takes_a_config_and_hyperparameters_that_groups_beat():
         gx.Optimizer([a], "adamw", beta=0.9)
     with pytest.raises(ValueError, match="lr must be in"):
         gx.Optimizer([a], "adamw", lr=-1)
+
+
+@gx.register
+def with_settings(setting=None, label: str = ""):
+    return gx.chain()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("3e-4", 3e-4), ("10", 10), ("0.5", 0.5), ("False", False), ("007", "007"), ("no", "no"), ("torch.int8", torch.int8)],
+)
+def test_text_for_an_argument_of_no_known_kind_is_read_only_where_it_is_plain(text, value):
+    read = gx.from_config({"with_settings": text}).call.kwargs["setting"]
+    assert (read, type(read)) == (value, type(value))
+
+
+def test_text_that_would_come_back_as_a_number_needs_an_annotation():
+    assert gx.from_config(gx.to_config(with_settings(label="12"))).call.kwargs == {"label": "12"}
+    with pytest.raises(ValueError, match=r"with_settings.setting is the text '12'.*Annotate it as str"):
+        gx.to_config(with_settings("12"))
+
+
+def test_a_config_and_a_pickle_show_the_arguments_as_they_were_when_the_chain_was_built():
+    betas, branches = [0.5, 0.6], {"m*": gx.trace()}
+    tx = gx.chain(gx.adamw(betas=betas), gx.partition(branches, default=gx.chain()))
+    config = gx.to_config(tx)
+    betas[0], branches["o*"] = 0.1, gx.clip(1.0)
+    assert gx.to_config(tx) == gx.to_config(pickle.loads(pickle.dumps(tx))) == config

@@ -200,7 +200,7 @@ class _SkipStepOptimizer(Optimizer):
 
     def _replace(self, name: str, value: Scalar) -> None:
         if name in self.inputs or (name == "loss" and self._in_backward):
-            self._observe_anew(name, value)
+            self._observe({name: value}, replaces=True)
         self._latest[name] = value.detach() if isinstance(value, Tensor) else value
 
 

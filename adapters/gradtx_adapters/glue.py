@@ -101,13 +101,13 @@ class Glue:
 
     def before_backward(self, loss: Tensor) -> None:
         if self.optimizer._in_backward:
-            self.optimizer._observe_anew("loss", loss)
+            self.optimizer.observe(loss=loss)
 
     def give_loss(self, microbatch_losses: list[Tensor], *, are_shares: bool) -> None:
         """Hand over the step's loss, which is the sum of shares or else the mean, and empty the list."""
         if microbatch_losses and "loss" in self.optimizer.inputs and not self.optimizer._in_backward:
             losses = torch.stack([widen(loss.detach().reshape(())) for loss in microbatch_losses])
-            self.optimizer._observe_anew("loss", losses.sum() if are_shares else losses.mean())
+            self.optimizer._observe({"loss": losses.sum() if are_shares else losses.mean()}, replaces=True)
         microbatch_losses.clear()
 
     def metrics(self) -> dict[str, float]:

@@ -186,9 +186,7 @@ class _Reader:
             if len(value) == 1 and _named(next(iter(value)), None):
                 return self._built(value, None, path)
             return {key: self._unannotated(each, f"{path}.{key}") for key, each in value.items()}
-        if isinstance(value, str) and value.startswith("torch."):
-            return values.as_dtype(value) or value
-        return value if (number := values.as_number(value)) is None else number
+        return values.guessed(value) if isinstance(value, str) else value
 
 
 def parameters_of(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], Any]:

@@ -62,6 +62,18 @@ def is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
+def guessed(text: str) -> Any:
+    """The value of an argument of no known kind. It stays text unless it is plainly something else."""
+    word = text.strip().lower()
+    if word.startswith("torch."):
+        return as_dtype(word) or text
+    if word in ("true", "false"):
+        return as_flag(word)
+    if (number := as_number(word)) is None or re.match(r"[-+]?0\d", word):  # "007" is a label.
+        return text
+    return int(word) if re.fullmatch(r"[-+]?\d+", word) else number
+
+
 def read_numbers(value: Any, path: str) -> Any:
     """A hyperparameter with numbers in place of text, and a tuple in place of a list."""
     if is_list(value):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradtx.config.reading import SCHEDULES, parameters_of
 from gradtx.config.registry import NAMED, name_of
+from gradtx.config.values import guessed
 from gradtx.core import Transform, chain
 from gradtx.core.calls import Built
 
@@ -68,6 +69,8 @@ def _value(value: Any, kind: Any, path: str) -> Any:
         return {written: {}} if isinstance(written, str) else written
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
+    if isinstance(value, str) and kind is Any and not isinstance(guess := guessed(value), str):
+        raise ValueError(f"{path} is the text {value!r}, which would be read as {guess!r}. Annotate it as str.")
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, Real):

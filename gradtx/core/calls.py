@@ -48,16 +48,22 @@ def factory(build: Callable[P, B]) -> Callable[P, B]:
 
     @functools.wraps(build)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> B:
+        call = Call(recorded, tuple(map(_as_it_is, args)), {name: _as_it_is(each) for name, each in kwargs.items()})
         built = build(*args, **kwargs)
         if not isinstance(built, Built):
             return built
         # `build` may have returned one of its arguments, which must keep its own call.
         named = object.__new__(type(built))
-        vars(named).update(vars(built), call=Call(recorded, args, kwargs))
+        vars(named).update(vars(built), call=call)
         return named
 
     vars(recorded)["_is_factory"] = recorded  # Not True, which another decorator's `wraps` would copy.
     return recorded
+
+
+def _as_it_is(value: Any) -> Any:
+    """A sweep may go on to change the list or the dict from which it built a transform."""
+    return value.copy() if type(value) in (list, dict, set) else value
 
 
 def is_factory(function: object) -> bool:

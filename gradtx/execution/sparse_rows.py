@@ -112,24 +112,28 @@ class SparseRows:
     def _rows_of(
         self, resolved: ResolvedChain, inputs: tuple[str, ...], member: TrackedParam, grad: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The distinct rows, and their gradients in a tensor that fills the room. With no room, it has every row."""
+        """The distinct rows, and their gradients in a tensor that fills the room. With no room, it is all rows."""
         position, use = member.param.position, self._use(resolved, inputs, member)
+        if use.why_dense:
+            return self._all_rows(position, grad, use.why_dense)
         # A GPU could add repeated rows up in any order, and replicas would drift apart.
         (indices,), values = sparse_parts(grad if grad.is_cpu else grad.coalesce())
         rows, places = indices.unique(return_inverse=True)
         capacity = self._rooms[position].capacity if position in self._rooms else 0
         if not len(rows) < capacity <= _SLACK * max(len(rows), _LEAST_CAPACITY):
             capacity = max(_LEAST_CAPACITY, 1 << (len(rows) * 5 // 4).bit_length())
-        crowded = "it has too few other rows for copying to pay" if 2 * capacity > len(grad) else None
-        if why_dense := use.why_dense or crowded:
-            self._why_dense[position] = why_dense
-            self._rooms.pop(position, None)
-            return rows, grad.to_dense()
+        if 2 * capacity > len(grad):
+            return self._all_rows(position, grad, "it has too few other rows for copying to pay")
         self._why_dense.pop(position, None)
         self._rooms[position] = Room(position, capacity, use.needs_positions)
         # In 16 bits, any other way to add repeated rows up would round otherwise than the dense gradient does.
         compact = torch.sparse_coo_tensor(places[None], values, (capacity, *grad.shape[1:]), check_invariants=False)
         return rows, compact.to_dense()
+
+    def _all_rows(self, position: int, grad: Tensor, reason: str) -> tuple[Tensor, Tensor]:
+        self._why_dense[position] = reason
+        self._rooms.pop(position, None)
+        return torch.zeros(0, dtype=torch.int64, device=grad.device), grad.to_dense()
 
     def _use(self, resolved: ResolvedChain, inputs: tuple[str, ...], member: TrackedParam) -> compiler.RowUse:
         key = resolved, member.param.position

@@ -119,6 +119,11 @@ class Shards:
         return joined.to(part.device)
 
 
+def own_part(tensor: Any, shards: Shards | None) -> Tensor:
+    """The part of `tensor` that `shards` give this rank. With none, it is the whole."""
+    return local(shards.distribute(tensor)) if shards else whole(tensor)
+
+
 def take(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     """`index_select` by indices on the host, without waiting for the device."""
     first = int(indices[0]) if len(indices) else 0

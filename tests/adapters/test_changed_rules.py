@@ -71,3 +71,14 @@ def test_a_decay_that_the_chain_cannot_apply_is_warned_of():
     opt = gx.Optimizer(named(1), gx.chain(gx.scale_by_adam(), gx.scale_by_lr(0.1)))
     with pytest.warns(UserWarning, match=r"weight_decay=0\.5, but this chain has none"):
         opt.load_state_dict(saved_by(torch.optim.AdamW(named(1), weight_decay=0.5)))
+
+
+@pytest.mark.parametrize(
+    ("second_group", "warns"), [({}, True), ({"lr_multiplier": 0.1}, False), ({"lr": 0.05}, False)], ids=repr
+)
+def test_torchs_layer_wise_rates_are_not_lost_to_a_schedule_in_silence(second_group, warns, recwarn):
+    a, b = named(2)
+    saved = saved_by(torch.optim.AdamW([{"params": [a]}, {"params": [b], "lr": 1e-4}], 1e-3))
+    opt = gx.Optimizer([{"params": [a]}, {"params": [b], **second_group}], gx.adamw(gx.schedules.cosine(0.5, 9)))
+    opt.load_state_dict(saved)
+    assert any("rates [0.001, 0.0001]" in str(each.message) for each in recwarn) == warns

@@ -11,7 +11,7 @@ from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
-from gradtx.tensors.sharding import Shards, is_dtensor, local
+from gradtx.tensors.sharding import Shards, is_dtensor, local, own_part
 from gradtx.transforms import formats, precision
 from gradtx_adapters.optim.entries import KeptEntry, encode_like, kept_by
 from gradtx_adapters.optim.refusing import check_entry
@@ -112,7 +112,7 @@ class Converter:
         return {}
 
     def _own_part(self, tensor: Tensor) -> Tensor:
-        return local(self._shards.distribute(tensor) if self._shards else tensor).to(self._param.device)
+        return own_part(tensor, self._shards).to(self._param.device)
 
     def _take(self, saved: dict[str, Any], key: str, shape: tuple[int, ...]) -> Tensor:
         return check_entry(saved.pop(key, None), f"{key} of {self._name!r}", shape, self._param.device).detach()

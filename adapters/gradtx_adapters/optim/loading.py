@@ -21,7 +21,7 @@ from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.loaded import Loaded
 from gradtx_adapters.optim.matching import Source, match_groups, match_stages
 from gradtx_adapters.optim.refusing import misfit, refusal
-from gradtx_adapters.optim.saved_groups import GroupReader, set_apart
+from gradtx_adapters.optim.saved_groups import GroupReader, set_apart, warn_of_lost_rates
 from gradtx_adapters.optim.saved_state import StateReader
 from gradtx_adapters.optim.validating import check_plausible, check_shared_entry, parsed
 
@@ -62,6 +62,8 @@ class Loader:
             for param, source, name in zip(group["params"], sources, names, strict=False):
                 self._read_state(name, route, param, source)
         reader.settle_shared(groups, loaded.groups)
+        if self._strict and not checkpoint.is_ours:
+            warn_of_lost_rates(groups, [{} if at is None else checkpoint.groups[at] for at, *_ in matches], loaded.groups)
         self._note_unused({source.key for match in matches for source in match.sources if source})
         loaded.shared = self._read_shared(home_device(param_groups.parameters(groups)))
         if self._strict:

@@ -253,16 +253,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, **inputs: Scalar) -> None:
         """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
+        # Inside backward a step has one loss, so an earlier one is that of a backward that failed.
+        self._observe(inputs, replaces=self._in_backward)
+
+    def _observe(self, inputs: dict[str, Scalar], *, replaces: bool) -> None:
         if self._backward:
-            self._backward.require_closed("observe")
+            self._backward.require_closed("A new loss or other input")
             self._backward.look_at(inputs.get("loss"))
             # The loop is the same whether or not the chain watches the loss.
             inputs = {name: value for name, value in inputs.items() if name != "loss" or name in self.inputs}
         for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
-        for name, value in self._resolved.split_keywords(inputs).items():
-            # Inside backward a step has one loss, so an earlier one is that of a backward that failed.
-            total, count = (0.0, 0) if self._backward else self._observed.get(name, (0.0, 0))
+        given = self._resolved.split_keywords(inputs)
+        for name in inputs if replaces else ():
+            self._observed.pop(name, None)
+        for name, value in given.items():
+            total, count = self._observed.get(name, (0.0, 0))
             value = _scalar(value)
             self._observed[name] = (
                 total + (wide_scalar(value, value.device) if isinstance(value, Tensor) else value),
@@ -546,14 +552,6 @@ class Optimizer(torch.optim.Optimizer):
         if header is not self._last_header:
             self._last_header = header
         return header
-
-    def _observe_anew(self, name: str, value: Scalar) -> None:
-        """Observe an input in place of its earlier values, which a refused one leaves as they are."""
-        self._require_no_open_step("A new loss")
-        if not (self._backward and name == "loss" and name not in self.inputs):
-            self._resolved.split_keywords({name: value})
-        self._observed.pop(name, None)
-        self.observe(**{name: value})
 
     def _observed_means(self) -> dict[str, Scalar]:
         return {name: total / count for name, (total, count) in self._observed.items()}

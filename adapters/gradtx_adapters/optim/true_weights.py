@@ -11,7 +11,7 @@ from gradtx.core.entries import Coding
 from gradtx.core.numerics import working_dtype
 from gradtx.core.stages import Remainder
 from gradtx.tensors.memory import require_memory
-from gradtx.tensors.sharding import Shards, local, whole
+from gradtx.tensors.sharding import Shards, local, own_part
 from gradtx_adapters.optim import groups
 from gradtx_adapters.optim.entries import kept_by
 from gradtx_adapters.optim.swapping import drop_gathered_weights
@@ -45,8 +45,7 @@ def prepare_import(tracker: ParamTracker, holdings: Holdings, weights: Mapping[s
 
     def write() -> None:
         for name, param, carried in parameters:
-            shards, own = Shards.of(name, param), local(param)
-            given = local(shards.distribute(weights[name])) if shards else whole(weights[name])
+            own, given = local(param), own_part(weights[name], Shards.of(name, param))
             rest = given.to(own.device, working_dtype(own.dtype)) - given.to(own) if carried else None
             own.copy_(given)
             for remainder, coding, stored in carried:
