@@ -47,6 +47,18 @@ def test_architecture_page_quotes_the_compilers_real_output(capsys):
     assert set(quoted) <= set(capsys.readouterr().out.splitlines())
 
 
+class ByValue(doctest.OutputChecker):
+    """Processors differ in a root's last bit, which decides whether torch prints `1.` or `1.0000`."""
+
+    NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
+
+    def check_output(self, want, got, optionflags):
+        texts = [self.NUMBER.sub("#", each).replace(" ", "") for each in (want, got)]
+        wanted = [pytest.approx(float(each), 2e-4, 1.1e-4 * ("e" not in each)) for each in self.NUMBER.findall(want)]
+        is_close = texts[0] == texts[1] and list(map(float, self.NUMBER.findall(got))) == wanted
+        return is_close or super().check_output(want, got, optionflags)
+
+
 def test_docstring_examples_give_what_they_show():
     found = [
         each.name
@@ -54,7 +66,11 @@ def test_docstring_examples_give_what_they_show():
         for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         if not each.name.endswith("olmo_core")  # It needs a package that pins an older torch.
     ]
-    results = [doctest.testmod(importlib.import_module(name), extraglobs={"gx": gx, "torch": torch}) for name in found]
+    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner(ByValue(), verbose=False)
+    modules = map(importlib.import_module, found)
+    results = [
+        runner.run(test) for each in modules for test in finder.find(each, extraglobs={"gx": gx, "torch": torch})
+    ]
     assert sum(result.attempted for result in results) > 20
     assert not any(result.failed for result in results)
 
