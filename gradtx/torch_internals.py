@@ -5,7 +5,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=Tensor)
 
 
 def _missing(name: str) -> RuntimeError:
@@ -47,6 +48,12 @@ def fake_tensors() -> AbstractContextManager[object]:
 def schema(operation: object) -> Any:
     """The arguments of an ATen operation, and whether it writes to any."""
     return _attribute(operation, "_schema")
+
+
+def without_memory(kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T:
+    """A CPU tensor of a class whose `__torch_dispatch__` does all its operations."""
+    made: T = _attribute(Tensor, "_make_wrapper_subclass")(kind, shape, strides, dtype=dtype, device="cpu")
+    return made
 
 
 def version(tensor: Tensor) -> int:

@@ -165,7 +165,15 @@ def with_settings(setting=None, label: str = ""):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("3e-4", 3e-4), ("10", 10), ("0.5", 0.5), ("False", False), ("007", "007"), ("no", "no"), ("torch.int8", torch.int8)],
+    [
+        ("3e-4", 3e-4),
+        ("10", 10),
+        ("0.5", 0.5),
+        ("False", False),
+        ("007", "007"),
+        ("no", "no"),
+        ("torch.int8", torch.int8),
+    ],
 )
 def test_text_for_an_argument_of_no_known_kind_is_read_only_where_it_is_plain(text, value):
     read = gx.from_config({"with_settings": text}).call.kwargs["setting"]

@@ -1,7 +1,7 @@
 """Steps the parameters in place by running the chain's own torch code.
 
-Small tensors of one kind run as a batch, which saves launches. Large ones on the CPU run in slices, which saves memory
-traffic.
+Small tensors of one kind run as a batch, which saves launches. For large ones on the CPU, operations are deferred and
+then run in slices, which saves memory and its traffic.
 """
 
 import math
@@ -23,8 +23,8 @@ from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.execution import slicing
+from gradtx.execution.deferring import Deferrer, take_deferred
 from gradtx.execution.program import Level
-from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TrackedParam
 from gradtx.tensors.vmapping import Watcher, loops_allowed
 from gradtx.torch_internals import Batching
@@ -37,8 +37,9 @@ LEAST_BATCH = 8  # Tensors.
 class _Hooks(StepHooks):
     leaves_out_closed = True
 
-    def __init__(self, exchange: Exchange | None, sliceable: set[tuple[str, str]]) -> None:
-        self._exchange, self._sliceable, self._recycler = exchange, sliceable, Recycler(is_reclaimable=True)
+    def __init__(self, exchange: Exchange | None, deferring: set[str]) -> None:
+        self._exchange, self.deferring = exchange, deferring
+        self.deferrers: dict[ParamInFlight | None, Deferrer] = {}  # Of the large parameters.
         self.batching: Batching | None = None
         self.counts: dict[ParamInFlight, int] = {}  # Of the batches.
 
@@ -46,8 +47,8 @@ class _Hooks(StepHooks):
         return condition.is_cpu and bool(condition)
 
     def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
-        if own and (invocation.stage, own.name) in self._sliceable and slicing.can_slice(invocation):
-            return slicing.run_sliced(invocation, self._recycler)
+        if deferrer := self.deferrers.get(own):
+            return deferrer.run(invocation, defers=invocation.stage in self.deferring)
         if own not in self.counts:
             return invocation.run()
         with Watcher() as watcher, loops_allowed():
@@ -55,6 +56,15 @@ class _Hooks(StepHooks):
         if watcher.failure:
             raise RuntimeError(f"{invocation.stage} caught an error that only one of a batch may have had.")
         return result
+
+    def defer(self, own: ParamInFlight, deferrer: Deferrer) -> None:
+        self.deferrers[own], shape = deferrer, own.param.shape
+        own.param, own.update = (
+            deferrer.argument(own.param),
+            None if own.update is None else deferrer.result(own.update),
+        )
+        for entries in (own.state[stage] for stage in own.state.keys() & self.deferring):
+            entries.update({name: deferrer.argument(each) for name, each in entries.items() if each.shape == shape})
 
     def combine(self, operation: str, values: list[tuple[ParamInFlight, Tensor]]) -> Tensor:
         if not self.counts:
@@ -85,7 +95,7 @@ class EagerProgram:
     ) -> None:
         self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
         self.inputs, self.reason = inputs, reason
-        self._hooks = _Hooks(exchange, _sliceable(resolved, parameters, inputs))
+        self._hooks, self._slicer = _Hooks(exchange, _deferring_stages(resolved, parameters, inputs)), slicing.Slicer()
         # An exchange that was made could not be repeated after a batch has failed.
         self._may_batch = exchange is None and not parameters.why_eager
 
@@ -101,12 +111,17 @@ class EagerProgram:
     @contextmanager
     def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> Iterator[Callable[[], Tensor]]:
         members, write = self.parameters.members, None
+        defers = self._hooks.deferring and not torch.is_inference_mode_enabled()
+        deferrer = Deferrer(self._slicer, tensors.written) if defers else None
         if self._may_batch and len(batches := self._batches(tensors)) < len(members):
             try:
-                write = self._prepare(tensors, numbers, batches, Batching())
+                write = self._prepare(tensors, numbers, batches, Batching(), deferrer)
             except Exception:  # A rule may draw random numbers or read a value. A real fault shows again below.
                 self._may_batch = False
-        yield write or self._prepare(tensors, numbers, [[member] for member in members], None)
+        write = write or self._prepare(tensors, numbers, [[member] for member in members], None, deferrer)
+        if deferrer:
+            deferrer.settle_survivors()
+        yield write
 
     def _batches(self, tensors: StepTensors) -> list[list[TrackedParam]]:
         """In the parameters' order, as far as batches allow."""
@@ -129,6 +144,7 @@ class EagerProgram:
         numbers: Sequence[Scalar],
         batches: list[list[TrackedParam]],
         batching: Batching | None,
+        deferrer: Deferrer | None,
     ) -> Callable[[], Tensor]:
         resolved, device, first_input = self.resolved, self.parameters.device, len(numbers) - len(self.inputs)
         hooks, written = self._hooks, tensors.written
@@ -151,10 +167,11 @@ class EagerProgram:
                 stage: {name: joined([written[each.state[stage][name].position] for each in batch]) for name in names}
                 for stage, names in first.state.items()
             }
-            own = hyperparameters(first.group, first.route, param.device)
-            return ParamInFlight(
-                first.name, first.route, param, joined(grads) if grads else None, state, first.specs, own
-            )
+            grad, given = joined(grads) if grads else None, hyperparameters(first.group, first.route, param.device)
+            own = ParamInFlight(first.name, first.route, param, grad, state, first.specs, given)
+            if deferrer and _is_large(first):
+                hooks.defer(own, deferrer)
+            return own
 
         shared = state_of(self.parameters.shared, written)
         step = Step(hooks, device, shared, resolved.shared_values(numbers[:first_input], device))
@@ -162,6 +179,7 @@ class EagerProgram:
             name: wide_scalar(value, device) for name, value in zip(self.inputs, numbers[first_input:], strict=True)
         }
         entries, updates, values = Writes(), Writes(), Entries()
+        sliced: list[list[slicing.Store]] = []
         try:
             with batching or nullcontext():
                 in_flight = list(map(in_flight_of, batches))
@@ -170,38 +188,46 @@ class EagerProgram:
                 hooks.counts = {own: len(each) for own, each in zip(in_flight, batches, strict=True) if len(each) > 1}
                 step.run(resolved, in_flight, inputs)
                 for own, batch, old in zip(in_flight, batches, before, strict=True):
+                    own_entries, own_updates = Writes(), Writes()
                     for stage, name in _changed(old, own.state):
                         targets = (written[each.state[stage][name].position] for each in batch)
-                        entries += zip(targets, hooks.apart(own, own.state[stage][name]), strict=True)
+                        own_entries += zip(targets, hooks.apart(own, own.state[stage][name]), strict=True)
                     if own.update is not None:
                         targets = (as_real(written[each.param.position].detach()) for each in batch)
-                        updates += zip(targets, hooks.apart(own, own.update), strict=True)
+                        own_updates += zip(targets, hooks.apart(own, own.update), strict=True)
+                    if own in hooks.deferrers:
+                        sliced.append(
+                            take_deferred(own_entries, Tensor.copy_) + take_deferred(own_updates, Tensor.add_)
+                        )
+                    entries += own_entries
+                    updates += own_updates
                     for template, value in own.metrics.items():
                         names = (template.replace("{}", each.name, 1) for each in batch)
                         values.update(zip(names, hooks.apart(own, value.to(device)), strict=True))
         finally:
-            hooks.batching, hooks.counts = None, {}
+            hooks.batching, hooks.counts, hooks.deferrers = None, {}, {}
         entries += [(shared[stage][name], step.shared[stage][name]) for stage, name in _changed(shared, step.shared)]
         values, zero = step.metrics | values, wide_scalar(0.0, device)
         metrics = torch.stack([*(values.get(name, zero) for name in self.metrics), zero])
-        return partial(_write, *_apart(entries, updates), metrics.to(self.parameters.metric_dtype))
+        return partial(
+            _write, self._slicer, sliced, *_apart(entries, updates, sliced), metrics.to(self.parameters.metric_dtype)
+        )
 
 
-def _sliceable(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequence[str]) -> set[tuple[str, str]]:
-    """The stages and the large parameters for which slices give the same result. The tracer tells."""
-    large = [each for each in parameters.members if _size(each) > 2 * slicing.SLICE]
+def _deferring_stages(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequence[str]) -> set[str]:
+    """Those that the tracer could follow, and that so need no tensor's memory. A codec's noise takes whole tensors."""
+    large = list(filter(_is_large, parameters.members))
     if not large or parameters.device.type != "cpu" or parameters.why_eager:
         return set()
     try:
-        whole = compiler.whole_tensor_stages(resolved, parameters, large, inputs, positions_count=True)
+        unfused = compiler.unfused_stages(resolved, parameters, large, inputs)
     except compiler.Unfusable:
         return set()
-    return {
-        (placed.name, each.name)
-        for each in large
-        for placed in resolved.stages_on(each.route)
-        if placed.name not in whole
-    }
+    return {placed.name for placed in resolved.stages if not (placed.stage.codec or placed.stage.watch)} - unfused
+
+
+def _is_large(member: TrackedParam) -> bool:
+    return _size(member) > 2 * slicing.SLICE
 
 
 def _size(member: TrackedParam) -> int:
@@ -216,9 +242,10 @@ def state_of(spec: StateSpec, written: Sequence[Tensor]) -> State:
     return {stage: {name: written[each.position] for name, each in entries.items()} for stage, entries in spec.items()}
 
 
-def _apart(entries: Writes, updates: Writes) -> tuple[Writes, Writes]:
+def _apart(entries: Writes, updates: Writes, sliced: list[list[slicing.Store]]) -> tuple[Writes, Writes]:
     """A result may be a view of a tensor that is about to change."""
     changing = {target.untyped_storage() for target, _ in (*entries, *updates)}
+    changing |= {store.target.untyped_storage() for stores in sliced for store in stores}
 
     def copied(writes: Writes) -> Writes:
         return [(target, new.clone() if new.untyped_storage() in changing else new) for target, new in writes]
@@ -226,7 +253,12 @@ def _apart(entries: Writes, updates: Writes) -> tuple[Writes, Writes]:
     return copied(entries), copied(updates)
 
 
-def _write(entries: Writes, updates: Writes, metrics: Tensor) -> Tensor:
+def _write(
+    slicer: slicing.Slicer, sliced: list[list[slicing.Store]], entries: Writes, updates: Writes, metrics: Tensor
+) -> Tensor:
+    # They read the old values, so they go first.
+    for stores in filter(None, sliced):
+        slicer.write(stores)
     for entry, new in entries:
         entry.copy_(new)
     for param, update in updates:

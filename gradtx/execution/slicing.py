@@ -1,83 +1,128 @@
-"""Runs a rule on a large tensor some rows at a time, so that its temporaries stay in the processor's cache."""
+"""Runs element-wise operations on large tensors a slice at a time, so that what lies between them stays in cache."""
 
-import dataclasses
-from typing import Any
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.core import totals
-from gradtx.core.invocation import Invocation, Result
-from gradtx.core.rules import Entries
 from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.memory import contiguous_strides
 
 SLICE = 1 << 18  # Elements.
+_MOST_REPEATED = 4  # Operations that a reduction runs once more, before their result is stored instead.
+
+_numbers = itertools.count()
 
 
-def can_slice(invocation: Invocation) -> bool:
-    """For a rule that treats each element alone. A codec's noise depends on positions."""
-    shape = invocation.tensors[0].shape
-    given = (*invocation.state.values(), *invocation.keywords.values())
-    are_alike = all(each.shape in ((), shape) for each in given if isinstance(each, Tensor))
-    return are_alike and not (invocation.coding.codec or invocation.watched) and _rows(shape) < shape[0]
+class Term:
+    """A large tensor: either its `stored` elements, or an operation on other terms that takes `out=`."""
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
+        self.shape, self.dtype, self.number, self.has_run = shape, dtype, next(_numbers), False
+        self.stored: Tensor | None = None
+        self.operation: Callable[..., object] | None = None
+        self.args: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Term":
+        term = cls(tensor.shape, tensor.dtype)
+        term.stored = tensor
+        return term
+
+    @property
+    def operands(self) -> list["Term"]:
+        return [each for each in self.args if isinstance(each, Term)]
 
 
-def run_sliced(invocation: Invocation, recycler: Recycler) -> Result:
-    grad = invocation.tensors[0]
-    rows, whole = _rows(grad.shape), None
-    parts: dict[tuple[str, str], list[Tensor]] = {}
-    for start in range(0, len(grad), rows):
-        sliced, sources = _sliced(invocation, slice(start, start + rows))
-        result = sliced.run()
-        if whole is None:
-            whole, targets = result, Entries()
-            for key, piece in _pieces(result).items():
-                if (full := sources.get(id(piece))) is None:  # It is new, and no argument that was handed on.
-                    full = targets[key] = recycler.empty(
-                        grad.shape, contiguous_strides(grad.shape), piece.dtype, grad.device
-                    )
-                whole = _with_piece(whole, key, full)
-        pieces = _pieces(result)
-        for key, target in targets.items():
-            target[start : start + rows] = pieces[key]
-        for name in result.parts.keys() - result.scalar_totals.keys():
-            for part, value in result.parts[name].items():
-                parts.setdefault((name, part), []).append(value)
-    assert whole is not None
-    for (name, part), values in parts.items():
-        stacked = torch.stack(values)
-        whole.parts[name][part] = stacked.sum() if totals.operation(part) == "sum" else stacked.amax()
-    return whole
+class Store(NamedTuple):
+    write: Callable[[Tensor, Tensor], object]  # Such as `Tensor.copy_`.
+    target: Tensor
+    term: Term
 
 
-def _rows(shape: torch.Size) -> int:
-    return max(1, SLICE // shape[1:].numel())
+class Slicer:
+    def __init__(self) -> None:
+        self._recycler = Recycler(is_reclaimable=True)
+        # Allocating for each slice would make malloc return the memory to the system, again and again.
+        self._scratch: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+
+    def computed(self, term: Term) -> Tensor:
+        """In memory of its own."""
+        tensor = self._recycler.empty(term.shape, contiguous_strides(term.shape), term.dtype, torch.device("cpu"))
+        self.write([Store(Tensor.copy_, tensor, term)])
+        return tensor
+
+    def stored(self, term: Term) -> Tensor:
+        """The term keeps the tensor, so nothing may write into it."""
+        if term.stored is None:
+            term.stored, term.args = self.computed(term), ()
+        return term.stored
+
+    def reduced(self, term: Term, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """For a reduction that can be applied to its own results."""
+        repeated = [each for each in _in_order([term]) if each.has_run and each.stored is None]
+        if len(repeated) > _MOST_REPEATED:
+            self.stored(repeated[-1])
+        return reduce(torch.stack([reduce(piece) for (piece,) in self._slices([term])]))
+
+    def write(self, stores: Sequence[Store]) -> None:
+        """A target may be one of the terms' operands: each slice is computed in full before any of it is written."""
+        for pieces in self._slices([each.term for each in stores] + [Term.of(each.target) for each in stores]):
+            for store, value, target in zip(stores, pieces, pieces[len(stores) :], strict=False):
+                store.write(target, value)
+
+    def _slices(self, wanted: list[Term]) -> Iterator[list[Tensor]]:
+        order, shape = _in_order(wanted), tuple(wanted[0].shape)
+        tensors = {each: each.stored for each in order if each.stored is not None}
+        if all(each.is_contiguous() for each in tensors.values()):
+            tensors, shape = {term: each.view(-1) for term, each in tensors.items()}, (math.prod(shape),)
+        rows = min(shape[0], max(1, SLICE // math.prod(shape[1:])))
+        pending = [each for each in order if each.stored is None]
+        buffers = self._buffers(pending, wanted, (rows, *shape[1:]))
+        for start in range(0, shape[0], rows):
+            if (left := shape[0] - start) < rows:
+                buffers = {term: each[:left] for term, each in buffers.items()}
+            values = buffers | {term: each[start : start + rows] for term, each in tensors.items()}
+            for term in pending:
+                assert term.operation is not None
+                term.operation(*[values[each] if type(each) is Term else each for each in term.args], out=values[term])
+                term.has_run = True
+            yield [values[term] for term in wanted]
+
+    def _buffers(self, pending: list[Term], wanted: list[Term], shape: tuple[int, ...]) -> dict[Term, Tensor]:
+        """A term takes over the buffer of one that is no longer needed."""
+        last_users = {operand: term for term in pending for operand in term.operands} | dict.fromkeys(wanted)
+        buffers: dict[Term, Tensor] = {}
+        free: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        taken: dict[torch.dtype, int] = defaultdict(int)
+        for term in pending:
+            if not free[term.dtype]:
+                free[term.dtype].append(self._buffer(term.dtype, taken[term.dtype], shape))
+                taken[term.dtype] += 1
+            buffers[term] = free[term.dtype].pop()
+            for operand in dict.fromkeys(term.operands):
+                if last_users[operand] is term and operand in buffers:
+                    free[operand.dtype].append(buffers[operand])
+        return buffers
+
+    def _buffer(self, dtype: torch.dtype, position: int, shape: tuple[int, ...]) -> Tensor:
+        size, kept = math.prod(shape), self._scratch[dtype]
+        if size > SLICE:  # One very long row.
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        while position >= len(kept):
+            kept.append(torch.empty(SLICE, dtype=dtype, device="cpu"))
+        return kept[position][:size].view(shape)
 
 
-def _sliced(invocation: Invocation, rows: slice) -> tuple[Invocation, dict[int, Tensor]]:
-    """With the whole tensor of each slice, by the slice's `id`."""
-    sources = {}
-
-    def cut(value: Any) -> Any:
-        if not isinstance(value, Tensor) or not value.ndim:
-            return value
-        sources[id(piece := value[rows])] = value
-        return piece
-
-    state, keywords = ({key: cut(each) for key, each in own.items()} for own in (invocation.state, invocation.keywords))
-    tensors = tuple(map(cut, invocation.tensors))
-    return dataclasses.replace(invocation, state=state, tensors=tensors, keywords=keywords), sources
-
-
-def _pieces(result: Result) -> Entries:
-    """The tensors that have elements, by `<field>` or `<field>.<name>`."""
-    named = {f"{field}.{name}": each for field in ("state", "offers") for name, each in getattr(result, field).items()}
-    found = named | {"update": result.update, "open": result.open}
-    return {key: each for key, each in found.items() if each is not None and each.ndim}
-
-
-def _with_piece(result: Result, key: str, tensor: Tensor) -> Result:
-    field, _, name = key.partition(".")
-    change: dict[str, Any] = {field: getattr(result, field) | {name: tensor} if name else tensor}
-    return dataclasses.replace(result, **change)
+def _in_order(wanted: list[Term]) -> list[Term]:
+    """All that they need, each after its operands."""
+    found, waiting = set(wanted), list(wanted)
+    while waiting:
+        new = set(waiting.pop().operands) - found
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda each: each.number)

@@ -1,6 +1,7 @@
 """Batches and slices give what one whole tensor at a time gives, in fewer operations."""
 
 import math
+import pickle
 import sys
 
 import pytest
@@ -30,6 +31,19 @@ def can_batch_bits():
     return True
 
 
+def count_operations(run):
+    seen = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Counter():
+        run.opt.step()
+    return len(seen)
+
+
 def trained(tx, dtype):
     run = Run(tx, random_tree(0, dtype, SHAPES), False)
     for step in range(5):
@@ -54,20 +68,107 @@ def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
     assert_close(dict(fast.opt.metrics), dict(plain.opt.metrics), atol=atol)
 
 
-def test_only_a_rule_that_treats_elements_alone_sees_slices(monkeypatch):
+def changes_a_temporary(grad, param):
+    doubled = 2 * grad
+    before = doubled + 1
+    return before * doubled.add_(1)
+
+
+def changes_a_small_operand(grad, param):
+    sums, total = grad.sum(0), grad.sum()
+    before = grad * sums + total
+    return before + sums.zero_() + total.zero_()
+
+
+def many_sums(grad, param):
+    for _ in range(9):
+        grad = (grad + param).tanh() / grad.abs().mean()
+    return grad
+
+
+FORMULAS = {
+    "changes a temporary": changes_a_temporary,
+    "changes a small operand": changes_a_small_operand,
+    "many sums": many_sums,
+    "gives a view of the parameter": lambda grad, param: param.T,
+    "gives the parameter": lambda grad, param: param,
+    "reads a row of the parameter": lambda grad, param: grad * param[0],
+    "reads bits": lambda grad, param: ((grad + 1).view(torch.int32) & -256).view(torch.float32),
+    "sorts": lambda grad, param: (grad + param).msort(),
+    "uses numpy": lambda grad, param: torch.from_numpy((grad * 2).numpy()),
+    "reduces": lambda grad, param: grad * (grad.amax() - param.min() + (grad > 0).sum() + grad.norm(1) + grad.norm()),
+    "fills": lambda grad, param: torch.where(grad > 0, torch.full_like(grad * 2, 3), grad.new_ones(())),
+    "rounds": lambda grad, param: torch.div(grad.half() * 9, 2, rounding_mode="floor").clamp(-2, 2) ** 2,
+}
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_users_rule_gives_the_same_on_a_large_tensor(name, is_transposed, monkeypatch):
+    def swap(state, grad, param):
+        return grad + state["older"], {"older": state["old"], "old": grad + param}
+
+    def stepped():
+        rule = gx.per_tensor("rule", lambda state, grad, param: (FORMULAS[name](grad, param), state))
+        swaps = gx.per_tensor("swap", swap, lambda param: dict.fromkeys(("old", "older"), param * 0))
+        start = random_tree(0, torch.float32, {"w": (21, 21)})["w"]
+        param = (start.T if is_transposed else start).requires_grad_()
+        opt = gx.Optimizer([param], gx.chain(gx.clip(0.9), rule, swaps, gx.scale_by_lr(0.01)), compile=False)
+        for step in range(3):
+            param.grad = random_tree(step + 1, torch.float32, {"w": (21, 21)})["w"]
+            opt.step()
+        return param.detach(), opt.state[param]
+
+    whole = stepped()
     monkeypatch.setattr(slicing, "SLICE", 100)
-    seen = {}
+    torch.testing.assert_close(stepped(), whole, rtol=1e-4, atol=1e-5)
 
-    def noting(name, function):
+
+def test_a_rule_runs_once_a_step_on_a_large_tensor_and_what_it_puts_aside_keeps_its_value(monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    seen, factor = [], [1.0]
+
+    def update(state, grad, param):
+        seen.append(param * factor[0])
+        return grad, state
+
+    run = Run(gx.per_tensor("noting", update), torch.ones(50, 7), False).step(torch.ones(50, 7))
+    seen.clear()
+    factor[0] = 10.0
+    run.step(torch.ones(50, 7)).step(torch.ones(50, 7))
+    assert [each.numpy().mean() for each in seen] == [20, 30]
+    assert_same_bits(pickle.loads(pickle.dumps(seen[0])), torch.full((50, 7), 20.0))
+
+
+def test_a_division_of_integers_by_zero_changes_nothing(monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    rule = gx.per_tensor("divides", lambda state, grad, param: ((param.int() // grad.int()).float(), state))
+    run = Run(rule, torch.ones(50, 7), False)
+    with pytest.raises(RuntimeError, match="ZeroDivision"):
+        run.step(torch.ones(50, 7).index_fill(0, torch.tensor(49), 0))
+    assert_same_bits(run.step(torch.ones(50, 7)).params["p"], torch.full((50, 7), 2.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_tensor_steps_with_no_temporary_of_its_size(dtype, monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    run = Run(full_stack(4), torch.ones(50, 7, dtype=dtype), False).step(torch.ones(50, 7, dtype=dtype), loss=1.0)
+    monkeypatch.setattr(slicing.Slicer, "computed", lambda *_: pytest.fail("A whole tensor was computed."))
+    before = run.params["p"].clone()
+    assert (run.step(torch.ones(50, 7, dtype=dtype), loss=1.0).params["p"] < before).all()
+
+
+def test_operations_grow_no_faster_than_a_rule_with_many_sums(monkeypatch):
+    def operations(sums):
         def update(state, grad, param):
-            seen[name] = grad  # The last call is a real one.
-            return function(grad), state
+            for _ in range(sums):
+                grad = grad.cos() / grad.sum()
+            return grad, state
 
-        return gx.per_tensor(name, update)
+        return count_operations(Run(gx.per_tensor("sums", update), torch.ones(50, 7), False).train([0]))
 
-    rules = {"alone": torch.tanh, "sum": lambda x: x / x.sum(0), "size": lambda x: x / len(x), "sort": torch.msort}
-    Run(gx.chain(*(noting(*each) for each in rules.items())), torch.ones(50, 7), False).step(torch.ones(50, 7))
-    assert {name: len(grad) for name, grad in seen.items()} == {"alone": 8, "sum": 50, "size": 50, "sort": 50}
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    assert operations(80) < 2.2 * operations(40)
 
 
 def test_a_rule_that_cannot_be_batched_runs_one_tensor_at_a_time():
@@ -104,17 +205,7 @@ def test_slices_do_not_repeat_the_noise_of_stochastic_rounding(monkeypatch):
 
 def test_a_batch_takes_under_20_operations_for_each_tensor():
     run = Run(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw()), {f"p{at}": torch.ones(5) for at in range(100)}, False)
-    run.train([0])
-    seen = []
-
-    class Counter(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **kwargs or {})
-
-    with Counter():
-        run.opt.step()
-    assert 100 < len(seen) < 20 * 100
+    assert 100 < count_operations(run.train([0])) < 20 * 100
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")

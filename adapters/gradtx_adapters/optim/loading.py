@@ -63,7 +63,9 @@ class Loader:
                 self._read_state(name, route, param, source)
         reader.settle_shared(groups, loaded.groups)
         if self._strict and not checkpoint.is_ours:
-            warn_of_lost_rates(groups, [{} if at is None else checkpoint.groups[at] for at, *_ in matches], loaded.groups)
+            warn_of_lost_rates(
+                groups, [{} if at is None else checkpoint.groups[at] for at, *_ in matches], loaded.groups
+            )
         self._note_unused({source.key for match in matches for source in match.sources if source})
         loaded.shared = self._read_shared(home_device(param_groups.parameters(groups)))
         if self._strict:

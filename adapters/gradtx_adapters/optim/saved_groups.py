@@ -151,14 +151,16 @@ def set_apart(group: Group, groups: list[Group]) -> set[str]:
 
 def warn_of_lost_rates(groups: list[Group], saved_groups: list[Group], values: list[Group]) -> None:
     """Under a chain's schedule the saved rates are not loaded, so layer-wise ones must be in the groups already."""
-    by_branch: dict[object, list[tuple[float, float]]] = {}
+    by_branch: dict[object, list[tuple[Any, Any]]] = {}
     for group, saved, taken in zip(groups, saved_groups, values, strict=True):
         rates = saved.get("initial_lr", saved.get("lr")), group.get("lr"), (group | taken).get(LR_MULTIPLIER, 1.0)
         if group["params"] and "lr" not in taken and all(isinstance(each, int | float) for each in rates):
             by_branch.setdefault(group.get("branch"), []).append((rates[0], rates[1] * rates[2]))
     for pairs in by_branch.values():
         theirs, ours = zip(*pairs, strict=True)
-        if len(set(theirs)) > 1 and not all(math.isclose(a * max(ours), b * max(theirs), rel_tol=1e-6) for a, b in pairs):
+        if len(set(theirs)) > 1 and not all(
+            math.isclose(a * max(ours), b * max(theirs), rel_tol=1e-6) for a, b in pairs
+        ):
             warnings.warn(
                 f"The checkpoint's param groups have the rates {list(theirs)}, but the chain's schedule keeps its own "
                 f"peaks, {list(ours)}. To keep their ratios, give the groups an {LR_MULTIPLIER}.",

@@ -58,7 +58,6 @@ class PythonCalls(TorchFunctionMode):
         if func is element_count or func is element_index:
             value, was_in_rule = known.readable(args[0]), known.in_rule
             node = known.count(value.axes) if func is element_count else known.index(value.axes)
-            known.notes.reads_positions |= func is element_index
             known.in_rule = False
             made = known.make(node, () if func is element_count else value.dims)
             known.in_rule = was_in_rule

@@ -32,7 +32,6 @@ class Notes:
     reads_sizes: bool = False
     may_read_sizes: bool = False  # It called a function of torch's that is not known to leave them alone.
     spans_tensor: bool = False  # It would be wrong on a slice of a tensor.
-    reads_positions: bool = False  # With `element_index`.
     counts_along: Axes = ()  # The axes along which it used positions.
     operations: int = 0
     failure: Exception | None = None  # The first. The rule may have caught it.

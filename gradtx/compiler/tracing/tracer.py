@@ -58,16 +58,20 @@ def trace(
 
 
 def whole_tensor_stages(
-    resolved: ResolvedChain,
-    parameters: ParameterSet,
-    members: list[TrackedParam],
-    inputs: Sequence[str],
-    positions_count: bool = False,
+    resolved: ResolvedChain, parameters: ParameterSet, members: list[TrackedParam], inputs: Sequence[str]
 ) -> list[str]:
     """The stages that would be wrong if these members were slices of larger tensors."""
     families = [shared_family(parameters.shared), *parameter_families(members)]
     _, findings = _Tracer(resolved, parameters, members, inputs, None).run(families)
-    return list(dict.fromkeys(findings.whole_tensor_stages + findings.positional_stages * positions_count))
+    return list(dict.fromkeys(findings.whole_tensor_stages))
+
+
+def unfused_stages(
+    resolved: ResolvedChain, parameters: ParameterSet, members: list[TrackedParam], inputs: Sequence[str]
+) -> set[str]:
+    """The stages with a rule that does more with these members than element-wise maths and reductions."""
+    families = [shared_family(parameters.shared), *parameter_families(members)]
+    return _Tracer(resolved, parameters, members, inputs, None).run(families)[1].unfused_stages
 
 
 def rows_needed(
@@ -132,8 +136,6 @@ class _Tracer(StepHooks):
             return self._through_torch(invocation, family, f"met a bug in gradtx ({fault})")
         if recorded.needs_whole_tensors:
             self.findings.whole_tensor_stages.append(invocation.stage)
-        if self.known.notes.reads_positions:
-            self.findings.positional_stages.append(invocation.stage)
         if recorded.saw_real_sizes:
             self.findings.sized.add(family)
         return recorded.result
@@ -178,6 +180,7 @@ class _Tracer(StepHooks):
         return [call_result(self.known, call, position) for position in range(count)]
 
     def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
+        self.findings.unfused_stages.add(invocation.stage)
         self._enter(family)
         if family != SHARED:
             self.findings.whole_tensor_stages.append(invocation.stage)
