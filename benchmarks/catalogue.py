@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import gradtx as gx
-from benchmarks.candidates import CANDIDATES, STREAM, ours, peer
+from benchmarks.candidates import CANDIDATES, STREAM, Builder, Candidate, ours, peer
 from benchmarks.cases import Case
 from benchmarks.measuring import DEVICE, hardware, measure
 from benchmarks.shapes import Shapes, gpt2_small
 
-_STREAMED_WORDS = 8
+_STREAMED_WORDS, _LOOKAHEAD_PERIOD = 8, 5
 _FUSED, _FOREACH = {"fused": True}, {"foreach": True}
 
 # Ours, and the peer's path with its options. torch's are fused where they can be.
@@ -41,7 +41,7 @@ ROWS: dict[str, tuple[gx.Transform, str, dict[str, Any]]] = {
     "yogi": (gx.yogi(), "pytorch_optimizer.Yogi", {}),
     "came": (gx.came(), "pytorch_optimizer.CAME", {}),
     "adam_atan2": (gx.adam_atan2(), "torch.optim.AdamW", _FUSED),
-    "lookahead": (gx.lookahead(gx.adamw()), "torch.optim.AdamW", _FUSED),
+    "lookahead": (gx.lookahead(gx.adamw(), _LOOKAHEAD_PERIOD), "torch.optim.AdamW", _FUSED),
     "schedule_free_sgd": (gx.schedule_free_sgd(1e-3), "schedulefree.SGDScheduleFree", {"lr": 1e-3}),
     "schedule_free_radam": (gx.schedule_free_radam(), "schedulefree.RAdamScheduleFree", {}),
 }
@@ -52,11 +52,19 @@ def _maker(name: str, path: str, options: dict[str, Any]) -> Callable[[list[Tens
         module, _, kind = path.rpartition(".")
         opt = getattr(importlib.import_module(module), kind)(params, **options)
         if name == "lookahead":
-            opt = importlib.import_module("pytorch_optimizer").Lookahead(opt)
+            opt = importlib.import_module("pytorch_optimizer").Lookahead(opt, k=_LOOKAHEAD_PERIOD)
         getattr(opt, "train", lambda: None)()
         return opt
 
     return make
+
+
+def _repeated(builder: Builder, steps: int) -> Builder:
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        one = builder(params, grads)
+        return one._replace(step=lambda: [one.step() for _ in range(steps)])
+
+    return build
 
 
 def words(tx: gx.Transform) -> float:
@@ -70,13 +78,17 @@ def row(name: str, shapes: Shapes, rounds: int) -> str:
     builders = {"ours": ours(tx), STREAM: CANDIDATES[STREAM], "peer": peer(_maker(name, path, options), clip=False)}
     if "foreach" in options and DEVICE.type == "cpu":  # There the plain loop is often faster.
         builders["peer's loop"] = peer(_maker(name, path, {"foreach": False}), clip=False)
+    steps = _LOOKAHEAD_PERIOD if name == "lookahead" else 1  # So that the step that synchronizes counts.
+    builders = {key: _repeated(builder, steps) for key, builder in builders.items()}
     results, left_out = measure(Case(name, shapes, [], rounds), list(builders), rounds, builders)
     if left_out:
         return f"| `{name}` | Left out: {left_out} |"
     mine, streaming, *peers = results
     to_peer, moved = 1 / min(each.quartiles[1] for each in peers), words(tx)
     to_streaming = _STREAMED_WORDS / moved / streaming.quartiles[1]
-    return f"| `{name}` | `{path}` | {to_peer:.2f} | {moved:.0f} | {to_streaming:.2f} | {1e3 * mine.seconds:.0f} |"
+    return (
+        f"| `{name}` | `{path}` | {to_peer:.2f} | {moved:.0f} | {to_streaming:.2f} | {1e3 * mine.seconds / steps:.0f} |"
+    )
 
 
 def main() -> None:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from gradtx import torch_internals
+from gradtx.core.engine import ParamInFlight
 from gradtx.core.invocation import Invocation, Result
-from gradtx.execution.slicing import Slicer, Store, Term
+from gradtx.execution.slicing import Slicer, Term
 from gradtx.tensors.memory import contiguous_strides
 
 aten = torch.ops.aten
@@ -22,6 +23,8 @@ aten = torch.ops.aten
 _REDUCTIONS = {"sum", "mean", "linalg_vector_norm", "amax", "amin", "max", "min"}
 # Of integers they can raise, which must not happen once the step writes.
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+# Others may write their result before they have read all their operands.
+_ONE_PASS = {"add", "sub", "mul", "div", "sqrt", "clamp", "where"}
 _SMALL = 1 / 8  # The share of the elements up to which an operand is copied, in case its maker goes on to change it.
 
 
@@ -57,9 +60,14 @@ class Deferrer:
         self.slicer, self._changing = slicer, {each.untyped_storage() for each in written}
         self._made: list[weakref.ref[Deferred]] = []
 
-    def argument(self, tensor: Tensor) -> Deferred:
-        """Of a tensor that stays as it is until the step writes."""
-        return self._deferred(Term.of(tensor))
+    def take_in(self, own: ParamInFlight, stages: set[str]) -> None:
+        """Defer a parameter, its gradient, and the entries of its shape that these stages keep."""
+        for entries in (own.state[stage] for stage in own.state.keys() & stages):
+            entries |= {
+                name: self._deferred(Term.of(each)) for name, each in entries.items() if each.shape == own.param.shape
+            }
+        own.param = self._deferred(Term.of(own.param))
+        own.update = None if own.update is None else self._result(own.update)
 
     def run(self, invocation: Invocation, defers: bool) -> Result:
         """Unless the rule `defers`, it gets plain tensors."""
@@ -77,22 +85,21 @@ class Deferrer:
         def taken(value: Any) -> Any:
             if id(value) in handed or not isinstance(value, Tensor) or value.shape != shape:
                 return handed.get(id(value), value)
-            return self.result(value if defers else _elements(value))
+            return self._result(value if defers else _elements(value))
 
         fields = ("state", "tensors", "keywords", "mask", "watched")
-        result = dataclasses.replace(
-            invocation, **{name: _each(given, getattr(invocation, name)) for name in fields}
-        ).run()
+        arguments = {name: _each(given, getattr(invocation, name)) for name in fields}
+        result = dataclasses.replace(invocation, **arguments).run()
         for name in ("update", "offers", "open", *["state"] * defers):
             setattr(result, name, _each(taken, getattr(result, name)))
         return result
 
-    def result(self, tensor: Tensor) -> Deferred:
+    def _result(self, tensor: Tensor) -> Deferred:
         """Of one that nothing will write into, though it may be a view, in any order, of one that the step changes."""
         if isinstance(tensor, Deferred) and tensor.term:
             return tensor
         tensor = _elements(tensor)
-        return self.argument(tensor.clone() if tensor.untyped_storage() in self._changing else tensor)
+        return self._deferred(Term.of(tensor.clone() if tensor.untyped_storage() in self._changing else tensor))
 
     def settle_survivors(self) -> None:
         """Compute those that a rule has put aside, before their operands change."""
@@ -118,7 +125,7 @@ class Deferrer:
         # torch itself gives the dtype, and refuses what it would refuse on the whole tensors.
         samples = [torch.empty(0, dtype=each.dtype, device="cpu") if type(each) is Term else each for each in operands]
         term = Term(first.shape, func(*samples, **kwargs).dtype)
-        term.operation, term.args = operation, operands
+        term.operation, term.args, term.may_overwrite = operation, operands, name in _ONE_PASS
         return None if name in _DIVISIONS and not term.dtype.is_floating_point else self._deferred(term)
 
     def _reduced(self, func: Any, tensor: Deferred, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -146,18 +153,13 @@ class Deferrer:
         return tensor
 
 
-def take_deferred(writes: list[tuple[Tensor, Tensor]], write: Callable[[Tensor, Tensor], object]) -> list[Store]:
-    """Take out of these pairs of a target and a value those that have yet to be computed. The rest become plain."""
-    stores, rest = [], []
-    for target, value in writes:
-        if not isinstance(value, Deferred) or value.term is None:
-            rest.append((target, _elements(value)))
-        elif value.term.stored is None:
-            stores.append(Store(write, target, value.term))
-        else:
-            rest.append((target, value.term.stored))
-    writes[:] = rest
-    return stores
+def computed_or_term(tensor: Tensor) -> Tensor | Term:
+    """A plain tensor, unless it has yet to be computed."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    if tensor.term is None:
+        return tensor.plain
+    return tensor.term if tensor.term.stored is None else tensor.term.stored
 
 
 def _elements(value: Any) -> Any:
@@ -170,11 +172,9 @@ def _elements(value: Any) -> Any:
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: function(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_each(function, each) for each in value]
-    return tuple(map(function, value)) if isinstance(value, tuple) else function(value)
+    return type(value)(_each(function, each) for each in value) if type(value) in (list, tuple) else function(value)
 
 
 def _operand(value: Any, shape: torch.Size) -> Any:

@@ -23,13 +23,12 @@ from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.execution import slicing
-from gradtx.execution.deferring import Deferrer, take_deferred
+from gradtx.execution.deferring import Deferrer
+from gradtx.execution.eager_writes import Writes
 from gradtx.execution.program import Level
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TrackedParam
 from gradtx.tensors.vmapping import Watcher, loops_allowed
 from gradtx.torch_internals import Batching
-
-Writes = list[tuple[Tensor, Tensor]]  # Each a target and a value.
 
 LEAST_BATCH = 8  # Tensors.
 
@@ -56,15 +55,6 @@ class _Hooks(StepHooks):
         if watcher.failure:
             raise RuntimeError(f"{invocation.stage} caught an error that only one of a batch may have had.")
         return result
-
-    def defer(self, own: ParamInFlight, deferrer: Deferrer) -> None:
-        self.deferrers[own], shape = deferrer, own.param.shape
-        own.param, own.update = (
-            deferrer.argument(own.param),
-            None if own.update is None else deferrer.result(own.update),
-        )
-        for entries in (own.state[stage] for stage in own.state.keys() & self.deferring):
-            entries.update({name: deferrer.argument(each) for name, each in entries.items() if each.shape == shape})
 
     def combine(self, operation: str, values: list[tuple[ParamInFlight, Tensor]]) -> Tensor:
         if not self.counts:
@@ -170,7 +160,8 @@ class EagerProgram:
             grad, given = joined(grads) if grads else None, hyperparameters(first.group, first.route, param.device)
             own = ParamInFlight(first.name, first.route, param, grad, state, first.specs, given)
             if deferrer and _is_large(first):
-                hooks.defer(own, deferrer)
+                deferrer.take_in(own, hooks.deferring)
+                hooks.deferrers[own] = deferrer
             return own
 
         shared = state_of(self.parameters.shared, written)
@@ -178,8 +169,7 @@ class EagerProgram:
         inputs = {
             name: wide_scalar(value, device) for name, value in zip(self.inputs, numbers[first_input:], strict=True)
         }
-        entries, updates, values = Writes(), Writes(), Entries()
-        sliced: list[list[slicing.Store]] = []
+        writes, values = Writes(self._slicer), Entries()
         try:
             with batching or nullcontext():
                 in_flight = list(map(in_flight_of, batches))
@@ -188,30 +178,24 @@ class EagerProgram:
                 hooks.counts = {own: len(each) for own, each in zip(in_flight, batches, strict=True) if len(each) > 1}
                 step.run(resolved, in_flight, inputs)
                 for own, batch, old in zip(in_flight, batches, before, strict=True):
-                    own_entries, own_updates = Writes(), Writes()
+                    entries, updates = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
                     for stage, name in _changed(old, own.state):
                         targets = (written[each.state[stage][name].position] for each in batch)
-                        own_entries += zip(targets, hooks.apart(own, own.state[stage][name]), strict=True)
+                        entries += zip(targets, hooks.apart(own, own.state[stage][name]), strict=True)
                     if own.update is not None:
                         targets = (as_real(written[each.param.position].detach()) for each in batch)
-                        own_updates += zip(targets, hooks.apart(own, own.update), strict=True)
-                    if own in hooks.deferrers:
-                        sliced.append(
-                            take_deferred(own_entries, Tensor.copy_) + take_deferred(own_updates, Tensor.add_)
-                        )
-                    entries += own_entries
-                    updates += own_updates
+                        updates += zip(targets, hooks.apart(own, own.update), strict=True)
+                    writes.add(entries, updates)
                     for template, value in own.metrics.items():
                         names = (template.replace("{}", each.name, 1) for each in batch)
                         values.update(zip(names, hooks.apart(own, value.to(device)), strict=True))
         finally:
             hooks.batching, hooks.counts, hooks.deferrers = None, {}, {}
-        entries += [(shared[stage][name], step.shared[stage][name]) for stage, name in _changed(shared, step.shared)]
+        writes.add((shared[stage][name], step.shared[stage][name]) for stage, name in _changed(shared, step.shared))
+        writes.copy_views()
         values, zero = step.metrics | values, wide_scalar(0.0, device)
         metrics = torch.stack([*(values.get(name, zero) for name in self.metrics), zero])
-        return partial(
-            _write, self._slicer, sliced, *_apart(entries, updates, sliced), metrics.to(self.parameters.metric_dtype)
-        )
+        return partial(_write, writes, metrics.to(self.parameters.metric_dtype))
 
 
 def _deferring_stages(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequence[str]) -> set[str]:
@@ -242,25 +226,6 @@ def state_of(spec: StateSpec, written: Sequence[Tensor]) -> State:
     return {stage: {name: written[each.position] for name, each in entries.items()} for stage, entries in spec.items()}
 
 
-def _apart(entries: Writes, updates: Writes, sliced: list[list[slicing.Store]]) -> tuple[Writes, Writes]:
-    """A result may be a view of a tensor that is about to change."""
-    changing = {target.untyped_storage() for target, _ in (*entries, *updates)}
-    changing |= {store.target.untyped_storage() for stores in sliced for store in stores}
-
-    def copied(writes: Writes) -> Writes:
-        return [(target, new.clone() if new.untyped_storage() in changing else new) for target, new in writes]
-
-    return copied(entries), copied(updates)
-
-
-def _write(
-    slicer: slicing.Slicer, sliced: list[list[slicing.Store]], entries: Writes, updates: Writes, metrics: Tensor
-) -> Tensor:
-    # They read the old values, so they go first.
-    for stores in filter(None, sliced):
-        slicer.write(stores)
-    for entry, new in entries:
-        entry.copy_(new)
-    for param, update in updates:
-        param.add_(update)
+def _write(writes: Writes, metrics: Tensor) -> Tensor:
+    writes.write()
     return metrics

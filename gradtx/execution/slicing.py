@@ -26,6 +26,7 @@ class Term:
         self.stored: Tensor | None = None
         self.operation: Callable[..., object] | None = None
         self.args: Sequence[Any] = ()
+        self.may_overwrite = False  # Whether `out` may be one of the operands.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Term":
@@ -100,13 +101,15 @@ class Slicer:
         free: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         taken: dict[torch.dtype, int] = defaultdict(int)
         for term in pending:
+            ending = [each for each in dict.fromkeys(term.operands) if last_users[each] is term and each in buffers]
+            for operand in ending if term.may_overwrite else ():
+                free[operand.dtype].append(buffers[operand])
             if not free[term.dtype]:
                 free[term.dtype].append(self._buffer(term.dtype, taken[term.dtype], shape))
                 taken[term.dtype] += 1
             buffers[term] = free[term.dtype].pop()
-            for operand in dict.fromkeys(term.operands):
-                if last_users[operand] is term and operand in buffers:
-                    free[operand.dtype].append(buffers[operand])
+            for operand in () if term.may_overwrite else ending:
+                free[operand.dtype].append(buffers[operand])
         return buffers
 
     def _buffer(self, dtype: torch.dtype, position: int, shape: tuple[int, ...]) -> Tensor:

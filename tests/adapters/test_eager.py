@@ -1,5 +1,6 @@
 """Batches and slices give what one whole tensor at a time gives, in fewer operations."""
 
+import collections
 import math
 import pickle
 import sys
@@ -138,6 +139,14 @@ def test_a_rule_runs_once_a_step_on_a_large_tensor_and_what_it_puts_aside_keeps_
     run.step(torch.ones(50, 7)).step(torch.ones(50, 7))
     assert [each.numpy().mean() for each in seen] == [20, 30]
     assert_same_bits(pickle.loads(pickle.dumps(seen[0])), torch.full((50, 7), 20.0))
+
+
+def test_a_rule_gets_its_settings_as_they_were_given_on_a_large_tensor(monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    setting = collections.namedtuple("Setting", "function bound")(torch.clamp_max, 2)
+    rule = gx.per_tensor("bounded", lambda state, grad, param, *, by: (by.function(grad, by.bound), state), by=setting)
+    run = Run(rule, torch.ones(50, 7), False)
+    assert (run.step(torch.full((50, 7), 9.0)).params["p"] == 3).all()
 
 
 def test_a_division_of_integers_by_zero_changes_nothing(monkeypatch):

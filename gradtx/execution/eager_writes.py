@@ -1,0 +1,44 @@
+"""What an eager step will write, once nothing can fail any more."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from gradtx.execution.deferring import computed_or_term
+from gradtx.execution.slicing import Slicer, Store, Term
+
+Pairs = Iterable[tuple[Tensor, Tensor]]  # Each a target and a value.
+
+
+class Writes:
+    def __init__(self, slicer: Slicer) -> None:
+        self._slicer = slicer
+        self._sliced: list[list[Store]] = []  # By parameter.
+        self._whole: list[tuple[Callable[[Tensor, Tensor], object], Tensor, Tensor]] = []
+
+    def add(self, entries: Pairs, updates: Pairs = ()) -> None:
+        """Give all of a parameter's in one call, since deferred values read its old ones."""
+        stores = []
+        for write, pairs in ((Tensor.copy_, entries), (Tensor.add_, updates)):
+            for target, given in pairs:
+                if isinstance(value := computed_or_term(given), Term):
+                    stores.append(Store(write, target, value))
+                else:
+                    self._whole.append((write, target, value))
+        if stores:
+            self._sliced.append(stores)
+
+    def copy_views(self) -> None:
+        """A value may be a view of a tensor that is about to change."""
+        changing = {target.untyped_storage() for _, target, _ in self._whole}
+        changing |= {store.target.untyped_storage() for stores in self._sliced for store in stores}
+        self._whole = [
+            (write, target, value.clone() if value.untyped_storage() in changing else value)
+            for write, target, value in self._whole
+        ]
+
+    def write(self) -> None:
+        for stores in self._sliced:
+            self._slicer.write(stores)
+        for write, target, value in self._whole:
+            write(target, value)
