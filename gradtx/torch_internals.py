@@ -53,6 +53,7 @@ def schema(operation: object) -> Any:
 def without_memory(kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T:
     """A CPU tensor of a class whose `__torch_dispatch__` does all its operations."""
     made: T = _attribute(Tensor, "_make_wrapper_subclass")(kind, shape, strides, dtype=dtype, device="cpu")
+    _attribute(torch._C, "_set_throw_on_mutable_data_ptr")(made)  # Or C++ code would get a null pointer.
     return made
 
 

@@ -12,21 +12,13 @@ from gradtx.compiler.runtime.backend import BackendError
 from gradtx.compiler.runtime.runner import Runner
 from gradtx.compiler.runtime.workspace import geometry_of
 from gradtx.compiler.tracing.row_use import RowUse
-from gradtx.compiler.tracing.tracer import rows_needed, trace, unfused_stages, whole_tensor_stages
+from gradtx.compiler.tracing.tracer import rows_needed, trace, whole_tensor_stages
 from gradtx.core.engine import Exchange
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
 
-__all__ = [
-    "BackendError",
-    "RowUse",
-    "Unfusable",
-    "compile_step",
-    "rows_needed",
-    "unfused_stages",
-    "whole_tensor_stages",
-]
+__all__ = ["BackendError", "RowUse", "Unfusable", "compile_step", "rows_needed", "whole_tensor_stages"]
 
 
 def compile_step(

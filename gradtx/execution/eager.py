@@ -12,7 +12,6 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from gradtx import compiler
 from gradtx.core.engine import Exchange, ParamInFlight, State, Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.invocation import Invocation, Result
@@ -23,6 +22,7 @@ from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.execution import slicing
+from gradtx.execution.deferred import Notebook
 from gradtx.execution.deferring import Deferrer
 from gradtx.execution.eager_writes import Writes
 from gradtx.execution.program import Level
@@ -36,8 +36,8 @@ LEAST_BATCH = 8  # Tensors.
 class _Hooks(StepHooks):
     leaves_out_closed = True
 
-    def __init__(self, exchange: Exchange | None, deferring: set[str]) -> None:
-        self._exchange, self.deferring = exchange, deferring
+    def __init__(self, exchange: Exchange | None) -> None:
+        self._exchange = exchange
         self.deferrers: dict[ParamInFlight | None, Deferrer] = {}  # Of the large parameters.
         self.batching: Batching | None = None
         self.counts: dict[ParamInFlight, int] = {}  # Of the batches.
@@ -47,7 +47,7 @@ class _Hooks(StepHooks):
 
     def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
         if deferrer := self.deferrers.get(own):
-            return deferrer.run(invocation, defers=invocation.stage in self.deferring)
+            return deferrer.run(invocation)
         if own not in self.counts:
             return invocation.run()
         with Watcher() as watcher, loops_allowed():
@@ -85,7 +85,11 @@ class EagerProgram:
     ) -> None:
         self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
         self.inputs, self.reason = inputs, reason
-        self._hooks, self._slicer = _Hooks(exchange, _deferring_stages(resolved, parameters, inputs)), slicing.Slicer()
+        self._hooks, self._slicer = _Hooks(exchange), slicing.Slicer()
+        # A codec's noise takes whole tensors.
+        self._deferring = {each.name for each in resolved.stages if not (each.stage.codec or each.stage.watch)}
+        self._may_defer = parameters.device.type == "cpu" and not parameters.why_eager
+        self._may_defer &= any(map(_is_large, parameters.members))
         # An exchange that was made could not be repeated after a batch has failed.
         self._may_batch = exchange is None and not parameters.why_eager
 
@@ -100,17 +104,15 @@ class EagerProgram:
 
     @contextmanager
     def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> Iterator[Callable[[], Tensor]]:
-        members, write = self.parameters.members, None
-        defers = self._hooks.deferring and not torch.is_inference_mode_enabled()
-        deferrer = Deferrer(self._slicer, tensors.written) if defers else None
+        members, write, notebooks = self.parameters.members, None, list[Notebook]()
         if self._may_batch and len(batches := self._batches(tensors)) < len(members):
             try:
-                write = self._prepare(tensors, numbers, batches, Batching(), deferrer)
+                write = self._prepare(tensors, numbers, batches, Batching(), notebooks)
             except Exception:  # A rule may draw random numbers or read a value. A real fault shows again below.
                 self._may_batch = False
-        write = write or self._prepare(tensors, numbers, [[member] for member in members], None, deferrer)
-        if deferrer:
-            deferrer.settle_survivors()
+        write = write or self._prepare(tensors, numbers, [[member] for member in members], None, notebooks)
+        for notebook in notebooks:  # Only now, when the step itself holds no deferred tensor.
+            notebook.close()
         yield write
 
     def _batches(self, tensors: StepTensors) -> list[list[TrackedParam]]:
@@ -134,10 +136,12 @@ class EagerProgram:
         numbers: Sequence[Scalar],
         batches: list[list[TrackedParam]],
         batching: Batching | None,
-        deferrer: Deferrer | None,
+        notebooks: list[Notebook],
     ) -> Callable[[], Tensor]:
         resolved, device, first_input = self.resolved, self.parameters.device, len(numbers) - len(self.inputs)
         hooks, written = self._hooks, tensors.written
+        defers = self._may_defer and not torch.is_inference_mode_enabled()
+        changing = {each.untyped_storage() for each in written if defers}
 
         @cache
         def hyperparameters(group: int, route: Route, device: torch.device) -> HyperparameterValues:
@@ -159,9 +163,10 @@ class EagerProgram:
             }
             grad, given = joined(grads) if grads else None, hyperparameters(first.group, first.route, param.device)
             own = ParamInFlight(first.name, first.route, param, grad, state, first.specs, given)
-            if deferrer and _is_large(first):
-                deferrer.take_in(own, hooks.deferring)
-                hooks.deferrers[own] = deferrer
+            if defers and _is_large(first):
+                notebooks.append(Notebook(self._slicer))
+                hooks.deferrers[own] = Deferrer(notebooks[-1], changing, self._deferring)
+                hooks.deferrers[own].take_in(own)
             return own
 
         shared = state_of(self.parameters.shared, written)
@@ -196,18 +201,6 @@ class EagerProgram:
         values, zero = step.metrics | values, wide_scalar(0.0, device)
         metrics = torch.stack([*(values.get(name, zero) for name in self.metrics), zero])
         return partial(_write, writes, metrics.to(self.parameters.metric_dtype))
-
-
-def _deferring_stages(resolved: ResolvedChain, parameters: ParameterSet, inputs: Sequence[str]) -> set[str]:
-    """Those that the tracer could follow, and that so need no tensor's memory. A codec's noise takes whole tensors."""
-    large = list(filter(_is_large, parameters.members))
-    if not large or parameters.device.type != "cpu" or parameters.why_eager:
-        return set()
-    try:
-        unfused = compiler.unfused_stages(resolved, parameters, large, inputs)
-    except compiler.Unfusable:
-        return set()
-    return {placed.name for placed in resolved.stages if not (placed.stage.codec or placed.stage.watch)} - unfused
 
 
 def _is_large(member: TrackedParam) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from gradtx.execution.deferring import computed_or_term
-from gradtx.execution.slicing import Slicer, Store, Term
+from gradtx.execution.deferred import Deferred, elements
+from gradtx.execution.slicing import Slicer, Store
 
 Pairs = Iterable[tuple[Tensor, Tensor]]  # Each a target and a value.
 
@@ -20,11 +20,13 @@ class Writes:
         """Give all of a parameter's in one call, since deferred values read its old ones."""
         stores = []
         for write, pairs in ((Tensor.copy_, entries), (Tensor.add_, updates)):
-            for target, given in pairs:
-                if isinstance(value := computed_or_term(given), Term):
-                    stores.append(Store(write, target, value))
+            for target, value in pairs:
+                if not isinstance(value, Deferred) or (term := value.term) is None:
+                    self._whole.append((write, target, elements(value)))
+                elif term.stored is None:
+                    stores.append(Store(write, target, term))
                 else:
-                    self._whole.append((write, target, value))
+                    self._whole.append((write, target, term.stored))
         if stores:
             self._sliced.append(stores)
 

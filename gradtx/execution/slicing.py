@@ -4,35 +4,37 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.tensors.allocating import Recycler
-from gradtx.tensors.memory import contiguous_strides
+from gradtx.tensors.memory import Strides
 
 SLICE = 1 << 18  # Elements.
 _MOST_REPEATED = 4  # Operations that a reduction runs once more, before their result is stored instead.
 
-_numbers = itertools.count()
 
-
+@dataclass(eq=False)
 class Term:
     """A large tensor: either its `stored` elements, or an operation on other terms that takes `out=`."""
 
-    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
-        self.shape, self.dtype, self.number, self.has_run = shape, dtype, next(_numbers), False
-        self.stored: Tensor | None = None
-        self.operation: Callable[..., object] | None = None
-        self.args: Sequence[Any] = ()
-        self.may_overwrite = False  # Whether `out` may be one of the operands.
+    shape: torch.Size
+    strides: Strides  # Dense ones, which it gets if it is computed.
+    dtype: torch.dtype
+    operation: Callable[..., object] | None = None
+    args: Sequence[Any] = ()
+    may_overwrite: bool = False  # Whether `out` may be one of the operands.
+    stored: Tensor | None = None
+    has_run: bool = False
+    number: int = field(default_factory=itertools.count().__next__)
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Term":
-        term = cls(tensor.shape, tensor.dtype)
-        term.stored = tensor
-        return term
+        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        return cls(tensor.shape, strides, tensor.dtype, stored=tensor)
 
     @property
     def operands(self) -> list["Term"]:
@@ -53,7 +55,7 @@ class Slicer:
 
     def computed(self, term: Term) -> Tensor:
         """In memory of its own."""
-        tensor = self._recycler.empty(term.shape, contiguous_strides(term.shape), term.dtype, torch.device("cpu"))
+        tensor = self._recycler.empty(term.shape, term.strides, term.dtype, torch.device("cpu"))
         self.write([Store(Tensor.copy_, tensor, term)])
         return tensor
 

@@ -61,6 +61,9 @@ def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
     fast = trained(CHAINS[name], dtype)
     uses_bits = dtype != torch.float32 or "_state" in name or "int8" in name
     assert fast.opt._stepper.last_program._may_batch or (uses_bits and not can_batch_bits())
+    assert fast.opt._stepper.last_program._deferring >= {
+        each.name for each in fast.opt._resolved.stages if not (each.stage.codec or each.stage.watch)
+    }
     monkeypatch.undo()
     monkeypatch.setattr(eager, "LEAST_BATCH", 99)
     plain = trained(CHAINS[name], dtype)
@@ -81,6 +84,28 @@ def changes_a_small_operand(grad, param):
     return before + sums.zero_() + total.zero_()
 
 
+def changes_through(alias):
+    def formula(grad, param):
+        scaled = grad * 5
+        before = scaled + 1
+        alias(scaled)
+        return scaled + before
+
+    return formula
+
+
+def in_inference_mode(grad, param):
+    with torch.inference_mode():
+        mean = (grad.double() * grad).mean()
+    return grad.double() / mean
+
+
+def by_autograd(grad, param):
+    with torch.enable_grad():
+        own = param.detach().requires_grad_()
+        return torch.autograd.grad((own.sin() * grad).sum(), own)[0]
+
+
 def many_sums(grad, param):
     for _ in range(9):
         grad = (grad + param).tanh() / grad.abs().mean()
@@ -90,6 +115,19 @@ def many_sums(grad, param):
 FORMULAS = {
     "changes a temporary": changes_a_temporary,
     "changes a small operand": changes_a_small_operand,
+    "writes through data": changes_through(lambda x: x.data.clamp_(-1, 1)),
+    "writes through detach": changes_through(lambda x: x.detach().mul_(3)),
+    "writes through a row": changes_through(lambda x: x[3].zero_()),
+    "writes through bits": changes_through(lambda x: x.view(torch.int32).bitwise_and_(-65536)),
+    "writes through out": changes_through(lambda x: torch.neg(x, out=x)),
+    "writes through dlpack": changes_through(lambda x: torch.from_dlpack(x).mul_(2)),
+    "writes through a capsule": changes_through(lambda x: torch.from_dlpack(torch.to_dlpack(x)).mul_(2)),
+    "replaces data": changes_through(lambda x: setattr(x, "data", x * 2)),
+    "transposes in place": changes_through(torch.Tensor.t_),
+    "uses inference mode": in_inference_mode,
+    "uses autograd": by_autograd,
+    "draws noise": lambda grad, param: grad + torch.randn_like(param * 2),
+    "multiplies matrices": lambda grad, param: (grad + 1) @ param / 21,
     "many sums": many_sums,
     "gives a view of the parameter": lambda grad, param: param.T,
     "gives the parameter": lambda grad, param: param,
@@ -112,6 +150,7 @@ def test_a_users_rule_gives_the_same_on_a_large_tensor(name, is_transposed, monk
     def stepped():
         rule = gx.per_tensor("rule", lambda state, grad, param: (FORMULAS[name](grad, param), state))
         swaps = gx.per_tensor("swap", swap, lambda param: dict.fromkeys(("old", "older"), param * 0))
+        torch.manual_seed(0)
         start = random_tree(0, torch.float32, {"w": (21, 21)})["w"]
         param = (start.T if is_transposed else start).requires_grad_()
         opt = gx.Optimizer([param], gx.chain(gx.clip(0.9), rule, swaps, gx.scale_by_lr(0.01)), compile=False)
@@ -134,11 +173,30 @@ def test_a_rule_runs_once_a_step_on_a_large_tensor_and_what_it_puts_aside_keeps_
         return grad, state
 
     run = Run(gx.per_tensor("noting", update), torch.ones(50, 7), False).step(torch.ones(50, 7))
-    seen.clear()
     factor[0] = 10.0
     run.step(torch.ones(50, 7)).step(torch.ones(50, 7))
-    assert [each.numpy().mean() for each in seen] == [20, 30]
-    assert_same_bits(pickle.loads(pickle.dumps(seen[0])), torch.full((50, 7), 20.0))
+    assert [each.numpy().mean() for each in seen] == [1, 20, 30]
+    assert_same_bits(pickle.loads(pickle.dumps(seen[1])), torch.full((50, 7), 20.0))
+
+
+def test_a_rule_may_use_what_it_put_aside_for_another_large_tensor(monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    seen = []
+
+    def update(state, grad, param):
+        seen.append(param)
+        return seen[0] * 2 + grad, state
+
+    ones = {name: torch.ones(50, 7) for name in "ab"}
+    run = Run(gx.per_tensor("borrowing", update), ones, False).step(ones)
+    assert_same_bits(run.params, dict.fromkeys("ab", torch.full((50, 7), 4.0)))
+
+
+def test_a_rule_that_writes_into_a_large_argument_is_refused(monkeypatch):
+    monkeypatch.setattr(slicing, "SLICE", 100)
+    run = Run(gx.per_tensor("writing", lambda state, grad, param: (grad.mul_(2), state)), torch.ones(50, 7), False)
+    with pytest.raises(RuntimeError, match="writing changed one of its arguments"):
+        run.step(torch.ones(50, 7))
 
 
 def test_a_rule_gets_its_settings_as_they_were_given_on_a_large_tensor(monkeypatch):

@@ -20,7 +20,6 @@ from gradtx.tensors.parameters import StateSpec, TrackedParam
 class Findings:
     """What a trace showed beside its graph."""
 
-    unfused_stages: set[str] = field(default_factory=set)
     whole_tensor_stages: list[str] = field(default_factory=list)  # They would be wrong on a slice of a tensor.
     sized: set[int] = field(default_factory=set)  # The families whose graph holds only for their own members' sizes.
     totalled: dict[int, list[Node]] = field(default_factory=lambda: defaultdict(list))  # By family, in order.

@@ -66,14 +66,6 @@ def whole_tensor_stages(
     return list(dict.fromkeys(findings.whole_tensor_stages))
 
 
-def unfused_stages(
-    resolved: ResolvedChain, parameters: ParameterSet, members: list[TrackedParam], inputs: Sequence[str]
-) -> set[str]:
-    """The stages with a rule that does more with these members than element-wise maths and reductions."""
-    families = [shared_family(parameters.shared), *parameter_families(members)]
-    return _Tracer(resolved, parameters, members, inputs, None).run(families)[1].unfused_stages
-
-
 def rows_needed(
     resolved: ResolvedChain, parameters: ParameterSet, member: TrackedParam, inputs: Sequence[str]
 ) -> RowUse:
@@ -180,7 +172,6 @@ class _Tracer(StepHooks):
         return [call_result(self.known, call, position) for position in range(count)]
 
     def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
-        self.findings.unfused_stages.add(invocation.stage)
         self._enter(family)
         if family != SHARED:
             self.findings.whole_tensor_stages.append(invocation.stage)
