@@ -139,3 +139,13 @@ def test_processes_that_start_at_once_on_a_cold_cache_all_succeed(cache):
     processes = [subprocess.Popen([sys.executable, "-c", STEP]) for _ in range(4)]
     assert [process.wait(timeout=180) for process in processes] == [0] * 4
     assert {path.suffix for path in cache.iterdir()} == {".so"}
+
+
+@pytest.mark.parametrize("direction", [0.0, 9e9])
+def test_a_root_whose_last_bit_tips_a_rounding_does_not_fail_the_self_test(cache, monkeypatch, direction):
+    def root(x):
+        return torch.nextafter(x.double().sqrt().to(x.dtype), torch.full_like(x, direction))
+
+    monkeypatch.setitem(operations.OPERATIONS, "sqrt", operations.OPERATIONS["sqrt"]._replace(torch=root))
+    ones = torch.ones(2, dtype=torch.float16)
+    assert "Every stage is fused" in Run(gx.schedule_free_adamw(warmup_steps=2), ones, True).step(ones).opt.explain()

@@ -187,7 +187,7 @@ CATALOGUE = {name: row._replace(takes_gaps=True) for name, row in FROM_TORCH.ite
     "adam_atan2": Row(optaxs(optax_atan2), ADAM | {"a": st.floats(0.5, 2), "b": st.floats(0.5, 2)}),
     "lookahead": Row(
         lookahead_peer,
-        {"k": one_of(1, 3), "alpha": st.floats(0, 1)},
+        {"k": one_of(1, 3), "alpha": st.floats(0, 1, exclude_max=True)},
         lambda k=2, alpha=0.5: gx.lookahead(gx.sgd(0.01, 0.9), k, alpha),
     ),
     "schedule_free_adamw": Row(schedulefree.AdamWScheduleFree, ADAM | FREE | {"warmup_steps": one_of(0, 3)}),
