@@ -152,14 +152,20 @@ def _soap(params: list[Tensor]) -> Any:
     return pytorch_optimizer.SOAP(params, LR)
 
 
-def _ten_steps(builder: "Builder") -> "Builder":
-    """A whole period, so that the change of basis counts. HeavyBall consumes gradients, so each step gets new ones."""
+def repeated(builder: "Builder", steps: int, *, renews_gradients: bool = False) -> "Builder":
+    """Times several steps as one, so that periodic work counts."""
 
     def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
         one = builder(params, grads)
-        return one._replace(step=lambda: [(one.prepare(), one.step()) for _ in range(10)])
+        calls = [one.prepare, one.step] if renews_gradients else [one.step]
+        return one._replace(step=lambda: [call() for call in calls * steps])
 
     return build
+
+
+def _ten_steps(builder: "Builder") -> "Builder":
+    """A whole period, with one change of basis. HeavyBall consumes gradients, so each step gets new ones."""
+    return repeated(builder, 10, renews_gradients=True)
 
 
 def bitsandbytes_adamw(params: Sequence[Tensor]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import gradtx as gx
-from benchmarks.candidates import CANDIDATES, STREAM, Builder, Candidate, ours, peer
+from benchmarks.candidates import CANDIDATES, STREAM, ours, peer, repeated
 from benchmarks.cases import Case
 from benchmarks.measuring import DEVICE, hardware, measure
 from benchmarks.shapes import Shapes, gpt2_small
@@ -59,14 +59,6 @@ def _maker(name: str, path: str, options: dict[str, Any]) -> Callable[[list[Tens
     return make
 
 
-def _repeated(builder: Builder, steps: int) -> Builder:
-    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
-        one = builder(params, grads)
-        return one._replace(step=lambda: [one.step() for _ in range(steps)])
-
-    return build
-
-
 def words(tx: gx.Transform) -> float:
     """That a step moves for each element of a large matrix."""
     text = gx.Optimizer([torch.ones(1024, 1024, device=DEVICE, requires_grad=True)], tx, compile=True).explain()
@@ -79,7 +71,7 @@ def row(name: str, shapes: Shapes, rounds: int) -> str:
     if "foreach" in options and DEVICE.type == "cpu":  # There the plain loop is often faster.
         builders["peer's loop"] = peer(_maker(name, path, {"foreach": False}), clip=False)
     steps = _LOOKAHEAD_PERIOD if name == "lookahead" else 1  # So that the step that synchronizes counts.
-    builders = {key: _repeated(builder, steps) for key, builder in builders.items()}
+    builders = {key: repeated(builder, steps) for key, builder in builders.items()}
     results, left_out = measure(Case(name, shapes, [], rounds), list(builders), rounds, builders)
     if left_out:
         return f"| `{name}` | Left out: {left_out} |"

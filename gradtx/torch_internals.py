@@ -50,6 +50,11 @@ def schema(operation: object) -> Any:
     return _attribute(operation, "_schema")
 
 
+def named_arguments(operation: object, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that an ATen operation was given, by name."""
+    return dict(zip((each.name for each in schema(operation).arguments), args, strict=False)) | kwargs
+
+
 def without_memory(kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T:
     """A CPU tensor of a class whose `__torch_dispatch__` does all its operations."""
     made: T = _attribute(Tensor, "_make_wrapper_subclass")(kind, shape, strides, dtype=dtype, device="cpu")

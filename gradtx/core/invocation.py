@@ -36,8 +36,6 @@ class Result:
     offers: Entries = field(default_factory=dict)
     metrics: Entries = field(default_factory=dict)
     parts: dict[str, totals.Parts] = field(default_factory=dict)
-    # The totals to which the tensor gave one number, not one for each element. A dict of None has no leaves to trace.
-    scalar_totals: dict[str, None] = field(default_factory=dict)
     open: Tensor | None = None
     inputs: Entries = field(default_factory=dict)
 
@@ -83,7 +81,6 @@ class Invocation:
             offers={name: values[name] for name in rule.offers},
             metrics={name: self._metric(name, values.get(name)) for name in rule.metrics if name not in rule.totals},
             parts={name: self._parts(kind, values.get(name)) for name, kind in rule.totals.items()},
-            scalar_totals={name: None for name in rule.totals if name not in values or not values[name].ndim},
             open=self._gate(output.open),
             inputs={name: widen(value) for name, value in output.inputs.items()},
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradtx import torch_internals
 from gradtx.execution.slicing import Slicer, Term
-from gradtx.tensors.memory import contiguous_strides
+from gradtx.tensors.memory import Strides, contiguous_strides
 
 aten = torch.ops.aten
 
@@ -35,7 +35,8 @@ class Notebook:
     def deferred(self, term: Term) -> "Deferred":
         content = Content(self, term)
         self._contents.append(weakref.ref(content))
-        return Deferred.of(content, term.dtype)
+        strides = term.strides if term.stored is None else term.stored.stride()
+        return Deferred.of(content, term.shape, strides, term.dtype)
 
     def close(self) -> None:
         """Compute those that a rule has put aside, before their operands change."""
@@ -48,8 +49,7 @@ class Content:
     """What a tensor shares with its aliases. It is a term, until code that may write into it needs its elements."""
 
     def __init__(self, notebook: Notebook, term: Term) -> None:
-        self.notebook, self.shape = notebook, term.shape
-        self.strides = term.strides if term.stored is None else term.stored.stride()
+        self.notebook = notebook
         self.value: Term | Tensor = term
 
     @property
@@ -76,8 +76,8 @@ class Deferred(Tensor):
     content: Content
 
     @staticmethod
-    def of(content: Content, dtype: torch.dtype) -> "Deferred":
-        tensor = torch_internals.without_memory(Deferred, content.shape, content.strides, dtype)
+    def of(content: Content, shape: torch.Size, strides: Strides, dtype: torch.dtype) -> "Deferred":
+        tensor = torch_internals.without_memory(Deferred, shape, strides, dtype)
         tensor.content = content
         return tensor
 
@@ -113,8 +113,7 @@ def elements(value: Any) -> Any:
 
 def _check_write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Terms may still read an argument, and a deferred tensor cannot change its shape."""
-    arguments = torch_internals.schema(func).arguments
-    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    arguments, given = torch_internals.schema(func).arguments, torch_internals.named_arguments(func, args, kwargs)
     for value in (given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write):
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, Deferred) and (each.content.is_argument or torch.Tag.inplace_view in func.tags):
@@ -129,13 +128,13 @@ def _without_elements(func: Any, first: Deferred, args: Sequence[Any], kwargs: d
     if torch.is_inference_mode_enabled():  # The buffers of the slices would be of no use outside it.
         _refuse()
     if name in ("detach", "alias") or (func is aten.view.dtype and args[1].itemsize == first.itemsize):
-        return Deferred.of(first.content, args[1] if name == "view" else first.dtype)
+        return Deferred.of(first.content, first.shape, first.stride(), args[1] if name == "view" else first.dtype)
     if is_first and (name.endswith("_like") or name.startswith("new_")):
         untouched = torch.empty_strided(term.shape, term.strides, dtype=term.dtype, device="cpu")
         made: Tensor = func(untouched, *args[1:], **kwargs)
         return made
     if is_first and name in _REDUCTIONS and not any(isinstance(each, Tensor) for each in args[1:]):
-        return _reduced(func, first, args[1:], kwargs)
+        return _reduced(name, first, torch_internals.named_arguments(func, args, kwargs))
     operation = _with_out(func, kwargs)
     operands = [_operand(each, first) for each in args] if operation else []
     if operation is None or any(each is NotImplemented for each in operands):
@@ -152,10 +151,9 @@ def _without_elements(func: Any, first: Deferred, args: Sequence[Any], kwargs: d
     )
 
 
-def _reduced(func: Any, tensor: Deferred, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def _reduced(name: str, tensor: Deferred, arguments: dict[str, Any]) -> Tensor | None:
     """Over all elements."""
-    name, names = func.overloadpacket.__name__, (each.name for each in torch_internals.schema(func).arguments[1:])
-    options = dict(zip(names, args, strict=False)) | kwargs
+    options = {key: each for key, each in arguments.items() if each is not tensor}
     dtype = options.pop("dtype", None) or tensor.dtype
     is_total = options.pop("dim", None) in (None, []) and not options.pop("keepdim", False)
     if not is_total or options not in ({}, {"ord": 2}) or dtype not in (torch.float32, torch.float64):

@@ -81,7 +81,7 @@ class Recorder(torch_internals.DispatchMode):
             raise Unfusable("writes through a view")
         for value in (known.readable(arg) for arg in args if known.knows(arg)):
             known.sizes = value.sizes if value.axes else known.sizes
-        named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        named = torch_internals.named_arguments(func, args, kwargs)
         node, dims, out = self._lower(_Operation(name[: -1 if in_place else None], func, args, kwargs, named, in_place))
         if in_place and (out := args[0]).shape != shape_of(dims, known.sizes):
             raise Unfusable("writes a result into a tensor of another shape")
