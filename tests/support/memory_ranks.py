@@ -47,7 +47,7 @@ def step_on(net, opt, seeds):
 
 def resumed(**options):
     net, opt = in_8_bits(**options)
-    dcp.load(state := checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER.parent / "int8")
+    dcp.load(state := checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER / "int8")
     dcp_state.set_state_dict(net, opt, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return net, opt
 
@@ -66,16 +66,16 @@ def int8_checkpoint_with_uneven_shards_resumes_exactly():
     net, opt = in_8_bits(compile=True)
     start = step_on(net, opt, range(1, 5))
     assert [opt.state[net[name]]["exp_avg"].dtype == torch.int8 for name in SHAPES] == [True] * 4 + [False]
-    dcp.save(checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER.parent / "int8")
+    dcp.save(checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER / "int8")
     saved_moments, end = moments(opt), step_on(net, opt, range(5, 8))
     if dist.get_rank() == 0:
-        torch.save([start, saved_moments, end], ranks.FOLDER.parent / "int8.pt")
+        torch.save([start, saved_moments, end], ranks.FOLDER / "int8.pt")
     assert_same_bits(step_on(*resumed(compile=True), range(5, 8)), end)
 
 
 @scenario(3)
 def int8_checkpoint_resumes_on_three_ranks():
-    start, saved_moments, end = torch.load(ranks.FOLDER.parent / "int8.pt")
+    start, saved_moments, end = torch.load(ranks.FOLDER / "int8.pt")
     net, opt = resumed()
     assert_same_bits(whole(opt.float32_weights()), start)
     for got, saved, name in zip(moments(opt), saved_moments, [name for name in net for _ in "mv"], strict=True):

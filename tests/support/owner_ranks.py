@@ -172,7 +172,7 @@ def expert_run(name, is_sharded):
 @scenario(3, ["muon"], ["shampoo"])
 def experts_train_on_two_ranks_and_resume_on_three(name):
     (net, opt), (expected, expected_opt) = expert_run(name, True), expert_run(name, False)
-    folder, start = ranks.FOLDER.parent / f"experts_{name}", whole(mixture_of_experts().state_dict())
+    folder, start = ranks.FOLDER / f"experts_{name}", whole(mixture_of_experts().state_dict())
     if dist.get_world_size() == 2:
         train_experts(net, opt, range(3))
         dcp.save(ranks.checkpoint_state(net, opt), checkpoint_id=folder)

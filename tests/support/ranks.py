@@ -36,7 +36,7 @@ from tests.support.runs import (
 from tests.support.user_rules import in_scaled_int16, rule
 
 SCENARIOS = {2: {}, 3: {}, 4: {}}
-FOLDER = Path()
+FOLDER = Path()  # For checkpoints. All world sizes share it.
 
 
 def scenario(world, *variants):
