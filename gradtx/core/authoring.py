@@ -1,6 +1,6 @@
 """Making a transform from rules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradtx.core.calls import factory
@@ -11,7 +11,14 @@ from gradtx.core.transform import Transform
 
 
 @factory
-def per_tensor(name: str, update: Function | Rule, init: Function | None = None, **hyperparameters: Any) -> Transform:
+def per_tensor(
+    name: str,
+    update: Function | Rule,
+    init: Function | None = None,
+    *,
+    min_state_bits: Mapping[str, int] | None = None,
+    **hyperparameters: Any,
+) -> Transform:
     """Make a transform from a rule for one tensor.
 
     Args:
@@ -19,6 +26,9 @@ def per_tensor(name: str, update: Function | Rule, init: Function | None = None,
         update: `(state, grad, param, **keywords) -> (update, state)`. A keyword is one of the hyperparameters, a
             value that an earlier stage offers, or else an input of the step, such as `loss`.
         init: `(param) -> state`, a dict of tensors.
+        min_state_bits: For each entry that cannot live in few bits, the 16 or 32 that it needs, such as
+            `{"slow": 16}`. It is stored that wide under any `state_dtype` or codec. The test kit's law `narrow_state`
+            finds the entries that need it.
         **hyperparameters: Defaults. Numbers reach the rule as 0-dim tensors and can change on any step. Any
             other value is passed on as it is.
 
@@ -29,7 +39,7 @@ def per_tensor(name: str, update: Function | Rule, init: Function | None = None,
     >>> tx(tx.init(params), torch.tensor([4.0, -9.0]), params)[0]
     tensor([ 2., -3.])
     """
-    return stage(name, update, init=init, **hyperparameters)
+    return stage(name, update, init=init, min_state_bits=min_state_bits, **hyperparameters)
 
 
 @factory
@@ -40,6 +50,7 @@ def stage(
     init_shared: Function | None = None,
     unmasked: Iterable[str] = (),
     eval_weights: Function | None = None,
+    min_state_bits: Mapping[str, int] | None = None,
     **hyperparameters: Any,
 ) -> Transform:
     """Make a transform from several rules, which run in order and share a state and hyperparameters.
@@ -52,6 +63,7 @@ def stage(
         unmasked: Entries that an element gate must not hold, nor a codec encode, though they have an element for each
             of the parameter's. An entry named "step" is always one.
         eval_weights: `(state, param, **hyperparameters) -> weights` to evaluate with.
+        min_state_bits: As for `per_tensor`.
         **hyperparameters: As for `per_tensor`.
 
     >>> def double(state, grad, param):
@@ -79,5 +91,6 @@ def stage(
         fixed={key: value for key, value in hyperparameters.items() if not is_numeric(value)},
         unmasked=("step", *names(unmasked)),
         eval_weights=evaluate,
+        min_state_bits={} if min_state_bits is None else min_state_bits,
     )
     return Transform((built,))

@@ -1,5 +1,6 @@
 """Codecs: how a stage's element-wise state is stored, if not as its rules see it."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from gradtx.core.rules import Entries, signature_keywords
 
 # The entry that a stage gains if its codec takes noise.
 NOISE_COUNT = "rounding_step"
+_KEY_SHIFT = 32
 
 
 class Codec:
@@ -33,6 +35,7 @@ class Codec:
     """
 
     _in_blocks = False  # Whether each extra has a number for each block, as `blocks.py` defines them.
+    _wider: "Codec | None" = None  # For the entries that need more bits. With none, they are stored as they are.
 
     def __init__(self, encode: Callable[..., Tensor | tuple[Tensor, Entries]], decode: Callable[..., Tensor]) -> None:
         if not callable(encode) or not callable(decode):
@@ -75,9 +78,17 @@ def extra_name(entry: str, extra: str) -> str:
     return f"{entry}_{extra}"
 
 
+def first_count(*names: str) -> int:
+    """Where a count for `rounding_noise` starts. Its high bits are a key, so that tensors have noise of their own.
+
+    Replicas agree on it, and checkpoints keep it with no further entry.
+    """
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=4).digest()) >> 2 << _KEY_SHIFT
+
+
 def rounding_noise(value: Tensor, count: Tensor, salt: int = 0) -> Tensor:
     """A whole number from 0 to 65,535 for each element."""
-    mixed = (element_index(value).int() + 1) * 0x2C9277B5
+    mixed = (element_index(value).int() + ((count >> _KEY_SHIFT) + 1).int()) * 0x2C9277B5
     start = ((mixed ^ (mixed >> 15)) * 0x5F356495) >> 16
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.
     return (start + ((count * 40503 + salt * 27145) & 0xFFFF).int()) & 0xFFFF

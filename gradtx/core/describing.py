@@ -6,7 +6,8 @@ all differ, it has not.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -77,27 +78,45 @@ class Describer:
     """Describes one stage's entries, whether they are encoded yet or not."""
 
     def __init__(
-        self, init: Callable[[Tensor], Entries], codec: Codec | None, unmasked: tuple[str, ...], is_optional: bool
+        self,
+        init: Callable[[Tensor], Entries],
+        codec: Codec | None,
+        unmasked: tuple[str, ...],
+        min_bits: Mapping[str, int],
+        is_optional: bool,
     ) -> None:
         self.initial = StandIns(init)
-        self._codec, self._unmasked, self._is_optional = codec, unmasked, is_optional
+        self._codec, self._unmasked, self._min_bits, self._is_optional = codec, unmasked, min_bits, is_optional
         self._extras = StandIns(lambda value: encoded(codec, value)[1] if codec else {})
+        self.describe = functools.lru_cache(maxsize=4096)(self._describe)
 
-    def describe(self, shape: Shape, dtype: torch.dtype, outline: Outline) -> dict[str, EntrySpec]:
+    def _describe(self, shape: Shape, dtype: torch.dtype, outline: Outline) -> dict[str, EntrySpec]:
         specs, working = {}, working_dtype(dtype)
         codec = self._codec if self._codec and self._codec._suits(shape) else None
-        stored_as, extras = self._encoded_form(shape, working) if codec else (None, ())
+        stored_as, extras = _encoded_form(codec, shape, working) if codec else (None, ())
         in_blocks = set()
         shapes = {name: entry_shape for name, entry_shape, _ in outline}
         codecs_own: dict[str, DimAxes | None] = {}
+        if codec and (unknown := self._min_bits.keys() - shapes.keys()):
+            self._warn_unless_made(unknown, dtype)
         for name, entry_shape, entry_dtype in outline:
             dims, is_elementwise, made_dtype = self.initial.find(name, entry_shape, shape, dtype)
             is_elementwise &= name not in self._unmasked
             is_floating = (made_dtype or entry_dtype).is_floating_point or (not made_dtype and entry_dtype == stored_as)
-            is_encoded = codec is not None and is_elementwise and is_floating
-            specs[name] = EntrySpec(entry_dtype, dims, is_elementwise, is_encoded, extras if is_encoded else ())
-            for extra in specs[name].extras:
-                if (key := extra_name(name, extra)) in shapes and codec and codec._in_blocks:
+            specs[name] = EntrySpec(entry_dtype, dims, is_elementwise)
+            if codec is None or not is_elementwise or not is_floating:
+                continue
+            own, widened = _wide_enough(codec, shape, working, self._min_bits.get(name, 0))
+            specs[name] = specs[name]._replace(
+                is_encoded=own is not None,
+                extras=_encoded_form(own, shape, working)[1] if own else (),
+                widened=widened,
+                idle_extras=extras if widened else (),
+                stored_as=_encoded_form(own, shape, working)[0] if own else made_dtype or working,
+                narrowest=stored_as,
+            )
+            for extra in extras:
+                if (key := extra_name(name, extra)) in shapes and codec._in_blocks:
                     codecs_own[key] = ((0,), ()) if len(shape) > 1 else ((),)
                     in_blocks.add(key)
                 elif key in shapes:
@@ -108,12 +127,28 @@ class Describer:
             specs[name] = EntrySpec(specs[name].dtype, dims, belongs_to_codec=True, in_blocks=name in in_blocks)
         return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
 
-    def _encoded_form(self, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype, tuple[str, ...]]:
-        """The dtype that the codec stores, and the names of its extras."""
-        assert self._codec is not None
-        try:
-            with torch.device("meta"):
-                stored, extras = encoded(self._codec, torch.empty(shape, dtype=dtype))
-        except (RuntimeError, IndexError) as error:
-            raise ValueError(f"{self._codec!r} fails on a meta tensor of shape {shape}: {error}") from error
-        return stored.dtype, tuple(extras)
+    def _warn_unless_made(self, names: set[str], dtype: torch.dtype) -> None:
+        """It is no error, since `init` may make an entry only for some parameters."""
+        made = {name for rank in range(5) for name in self.initial.made(STAND_IN_SIZES[:rank], dtype)}
+        if unknown := sorted(names - made):
+            warnings.warn(f"min_state_bits names {unknown}, but init makes the entries {sorted(made)}.", stacklevel=2)
+
+
+def _wide_enough(codec: Codec, shape: Shape, dtype: torch.dtype, min_bits: int) -> tuple[Codec | None, int]:
+    """The first of a codec and its wider ones that stores so many bits, and how many came before it."""
+    found: Codec | None = codec
+    steps = 0
+    while found and 8 * _encoded_form(found, shape, dtype)[0].itemsize < min_bits:
+        found, steps = found._wider, steps + 1
+    return found, steps
+
+
+@functools.lru_cache(maxsize=4096)
+def _encoded_form(codec: Codec, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype, tuple[str, ...]]:
+    """The dtype that the codec stores, and the names of its extras."""
+    try:
+        with torch.device("meta"):
+            stored, extras = encoded(codec, torch.empty(shape, dtype=dtype))
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(f"{codec!r} fails on a meta tensor of shape {shape}: {error}") from error
+    return stored.dtype, tuple(extras)

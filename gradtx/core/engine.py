@@ -15,9 +15,10 @@ from gradtx.core.entries import Coding, DecodedBlocks, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar, working_dtype
-from gradtx.core.placing import PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
+from gradtx.core.ordering import gives_updates
+from gradtx.core.placing import CAUGHT_UP_TO, PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
 from gradtx.core.resolving import CHAIN, RATE, ResolvedChain, schedule_metric
-from gradtx.core.rules import Entries, Rule
+from gradtx.core.rules import Entries, Output, Rule, each_tensor
 
 State: TypeAlias = dict[str, Entries]  # By stage.
 Condition: TypeAlias = Tensor | None  # None is known to be true.
@@ -81,6 +82,8 @@ class ParamInFlight:
     metrics: Entries = field(default_factory=dict)  # By template.
     lr: Tensor | None = None  # The last rate that a rule took or reported.
     sealed_by: str | None = None
+    weight: Tensor | None = None  # The parameter as rules see it, once one has asked.
+    caught_up_to: dict[PlacedStage | None, Tensor] = field(default_factory=dict)  # By counter, before the step.
     decoded: DecodedBlocks | None = None  # Of the stage that is running.
 
     def coding(self, placed: PlacedStage) -> Coding:
@@ -116,7 +119,6 @@ class Step:
         self.metrics: Entries = {}
         self._skipped = torch.zeros((), dtype=torch.bool, device=device)
         self._schedules: Entries = {}
-        self._working: dict[str, Tensor] = {}
         self._period_counts: dict[PlacedStage | None, Tensor] = {}  # As they stood before the step.
         self._is_shut = False
         self._portion = "whole"
@@ -124,9 +126,13 @@ class Step:
         self._parts: Entries = {}
 
     def run(self, resolved: ResolvedChain, params: list[ParamInFlight], inputs: Entries) -> None:
+        absent = [own for own in params if own.update is None]
         for own in params:
-            self._working[own.name] = own.param.to(working_dtype(own.param.dtype))
             own.state = dict(own.state)
+            if own.update is None and resolved.always_takes_offers:
+                # The offers are then those for a zero gradient, as they are in kernels.
+                own.update = own.param.new_zeros(()).expand_as(own.param)
+                own.present = torch.zeros((), dtype=torch.bool, device=own.param.device)
             if own.update is not None:
                 own.update = own.update.to(working_dtype(own.param.dtype))
         self._resolved, self._keeps_record = resolved, "steps" in self.shared.get(CHAIN, {})
@@ -138,6 +144,8 @@ class Step:
             if self.hooks.leaves_out_closed and position >= resolved.observed_length:
                 self._is_shut = self.hooks.is_false(scope.open)
             self._run_steps([step], scope)
+        for own in absent if resolved.always_takes_offers else ():
+            own.update = own.update if gives_updates(resolved.stages_on(own.route)) else None
         for own in params:
             if own.update is not None:
                 moves = _both(_on(scope.open, own), own.present)
@@ -188,15 +196,21 @@ class Step:
             invocation = Invocation(placed.name, placed.schedule_rule, self.device, count, (), {})
             self._schedules = self.hooks.invoke(invocation, None).metrics
             self._report(placed, self._schedules)
-        if placed.counter is placed:
+        if placed.clock:
             self._period_counts[placed] = self.shared[placed.name][PERIOD_COUNT]
+            for own in scope.params:
+                own.caught_up_to[placed] = own.state[placed.clock.name][CAUGHT_UP_TO]
+        arrived = {own: own.present for own in scope.params if own.update is not None} if placed.clock else {}
+        for own in scope.params if placed.stage.rounds_weights else ():
+            own.weight = own.param.to(working_dtype(own.param.dtype))
         rules = placed.stage.rules
         for position, rule in enumerate(rules, 1):
             if rule.per_tensor:
-                due, results = self._due(placed, rule), []
-                is_idle = self._is_shut or self.hooks.is_false(due)
+                results = []
                 is_last = not any(each.per_tensor for each in rules[position:])
                 for own in scope.params:
+                    due = self._due(placed, rule, own)
+                    is_idle = self._is_shut or self.hooks.is_false(due)
                     if not is_idle and (parts := self._run_on_tensor(placed, rule, scope, own, due)):
                         results.append((own, parts))
                     if is_last:
@@ -204,17 +218,46 @@ class Step:
                 self._total(placed, rule, scope, results)
             else:
                 self._run_once(placed, rule, scope, self._resolved.guards.get((placed.name, position - 1)))
+        for own in (own for own in scope.params if own.update is not None) if placed.clock else ():
+            self._note_caught_up(placed, scope, own, _either(arrived.get(own, own.present), own.present))
         if placed.counts:
             shared = self.shared[placed.name]
             self.shared[placed.name] = self._held(
                 shared, {name: shared[name] + 1 for name in placed.counts}, scope.open
             )
 
-    def _due(self, placed: PlacedStage, rule: Rule) -> Condition:
+    def _due(self, placed: PlacedStage, rule: Rule, own: ParamInFlight) -> Condition:
+        """Whether a periodic rule falls on this step, or on one since the parameter's last gradient."""
         if not rule.is_periodic:
             return None
-        count = self._period_counts[placed.counter]
-        return (count >= rule.start) & (count % rule.every == rule.start % rule.every)
+        assert placed.counter is not None
+        count = self._period_counts[placed.counter].to(own.param.device)
+        steps_ago = (count - rule.start) % rule.every
+        if rule.always or (rule.every, rule.start) in placed.counter.strict_timings:
+            return (count >= rule.start) & (steps_ago == 0)
+        return (count >= rule.start) & (steps_ago <= (count - own.caught_up_to[placed.counter]).clamp(min=0))
+
+    def _note_caught_up(self, counter: PlacedStage, scope: _Scope, own: ParamInFlight, present: Condition) -> None:
+        assert counter.clock is not None
+        following = {CAUGHT_UP_TO: self._period_counts[counter].to(own.param.device) + 1}
+        is_open = _both(_on(scope.open, own), present)
+        own.state[counter.clock.name] = self._held(own.state[counter.clock.name], following, is_open)
+
+    def _weight(self, own: ParamInFlight) -> Tensor:
+        """Up to the stage that rounds a 16-bit parameter, rules see it with the bits that this stage keeps."""
+        if own.weight is not None:
+            return own.weight
+        own.weight = weight = own.param.to(working_dtype(own.param.dtype))
+        for placed in self._resolved.rounding_stages:
+            state = own.state.get(placed.name, {})
+            if remainder := next((each for each in placed.stage.remainders if each.entry in state), None):
+                keywords = {"remainder": remainder.read, "entry": remainder.entry, "stored_dtype": own.param.dtype}
+                invocation = Invocation(placed.name, _add_remainder, weight.device, state, (weight, weight), keywords)
+                invocation.coding = own.coding(placed)
+                own.weight = self.hooks.invoke(invocation, own).update
+                break
+        assert own.weight is not None
+        return own.weight
 
     def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope, guard: reporting.Guard | None) -> None:
         state = self.shared.get(placed.name, {})
@@ -254,7 +297,7 @@ class Step:
         if own.update is None and not rule.always:
             _change_basis(rule, own)
             return {}
-        param = self._working[own.name]
+        param = self._weight(own)
         grad = param.new_zeros(()).expand_as(param) if own.update is None else own.update
         if rule.always:
             grad = _or_else(own.present, grad, 0.0)
@@ -262,7 +305,7 @@ class Step:
         available = {**scope.inputs, **own.offers, **self._reserved(rule, own)}
         keywords = self._keywords(placed, rule, own.hyperparameters, available, param.device)
         present, mask = (None, None) if rule.always else (own.present, own.mask)
-        present = _both(present, due := _on(due, own))
+        present = _both(present, due)
         coding = own.coding(placed)
         if coding.in_blocks:
             own.decoded = own.decoded or DecodedBlocks(coding, state, param.dtype)
@@ -387,16 +430,25 @@ class Step:
     def _hyperparameter(
         self, placed: PlacedStage, name: str, hyperparameters: HyperparameterValues, device: torch.device
     ) -> Any:
-        hyperparameter = placed.hyperparameters[name]
-        scalars = hyperparameters[hyperparameter.full_name]
-        values = []
-        for index, schedule in enumerate(hyperparameter.spec.schedules):
-            value = scalars[index]
-            if schedule:
-                scheduled = self._schedules[schedule_metric(hyperparameter.spec, index)].to(device)
-                value = torch.where(scalars[-1] != 0, value, scheduled * (value / schedule.peak))
-            values.append(value)
-        return tuple(values) if hyperparameter.spec.length else values[0]
+        spec, full_name = placed.hyperparameters[name].spec, placed.hyperparameters[name].full_name
+        scheduled = [
+            self._schedules[schedule_metric(spec, index)].to(device) if schedule else None
+            for index, schedule in enumerate(spec.schedules)
+        ]
+        return spec.value(hyperparameters[full_name], scheduled)
+
+
+@each_tensor()
+def _add_remainder(
+    state: Entries,
+    grad: Tensor,
+    param: Tensor,
+    *,
+    remainder: Callable[..., Tensor],
+    entry: str,
+    stored_dtype: torch.dtype,
+) -> Output:
+    return Output(param + remainder(state[entry], param, stored_dtype))
 
 
 def _show_watched(
@@ -429,6 +481,10 @@ def _both(first: Condition, second: Condition) -> Condition:
     if first is None or second is None:
         return second if first is None else first
     return first & second
+
+
+def _either(first: Condition, second: Condition) -> Condition:
+    return None if first is None or second is None else first if first is second else first | second
 
 
 def _or_else(condition: Condition, value: Tensor, otherwise: float) -> Tensor:

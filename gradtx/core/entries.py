@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradtx.core.axes import DimAxes
 from gradtx.core.blocks import block_max, per_element
-from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name
+from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, first_count
 from gradtx.core.rules import Entries
 
 _PIECE = 1 << 20  # Elements: a whole number of blocks.
@@ -23,6 +23,12 @@ class EntrySpec(NamedTuple):
     belongs_to_codec: bool = False  # It is such an extra, or the count for the noise. No rule sees it.
     is_optional: bool = False  # A checkpoint may lack it, and it then starts afresh.
     in_blocks: bool = False  # It is an extra with a number for each block. Its `dims` name the rows alone.
+    # How many steps wider than by the stage's codec it is stored, for `min_state_bits`. It keeps that codec's extras,
+    # unused, since only through them can a distributed checkpoint that has the narrow form be read.
+    widened: int = 0
+    idle_extras: tuple[str, ...] = ()
+    stored_as: torch.dtype | None = None  # Under a codec, the dtype that it should have.
+    narrowest: torch.dtype | None = None  # The one that the stage's own codec gives.
 
 
 EntrySpecs: TypeAlias = Mapping[str, EntrySpec]  # Of one stage, for one parameter.
@@ -36,7 +42,15 @@ class Coding(NamedTuple):
 
     @property
     def in_blocks(self) -> bool:
-        return self.codec is not None and self.codec._in_blocks and any(each.is_encoded for each in self.specs.values())
+        return self.codec is not None and any(each.in_blocks for each in self.specs.values())
+
+    def codec_of(self, name: str) -> Codec:
+        """Of an entry that is encoded."""
+        codec = self.codec
+        for _ in range(self.specs[name].widened):
+            codec = codec and codec._wider
+        assert codec is not None
+        return codec
 
     def decode(self, stored: Entries, dtype: torch.dtype) -> Entries:
         if self.codec is None:
@@ -46,7 +60,7 @@ class Coding(NamedTuple):
             if missing := [each for each in self.specs[name].extras if extra_name(name, each) not in stored]:
                 raise ValueError(f"The state {name!r} lacks its {missing[0]}. Make it with this chain's init.")
             extras = {extra: stored[extra_name(name, extra)] for extra in self.specs[name].extras}
-            entries[name] = self.codec.decode(stored[name], **extras).to(dtype)
+            entries[name] = self.codec_of(name).decode(stored[name], **extras).to(dtype)
         return entries
 
     def encode(self, new: Entries, decoded: Entries, stored: Entries, mask: Tensor | None) -> Entries:
@@ -62,23 +76,30 @@ class Coding(NamedTuple):
                 # Extras, such as a scale, must serve the held elements too.
                 holds_first = mask is not None and bool(self.specs[name].extras)
                 value = _where(mask if holds_first else None, new[name], decoded[name])
-                codes, extras = encoded(self.codec, value, count, salt)
+                codes, extras = encoded(self.codec_of(name), value, count, salt)
                 entries[name] = _where(None if holds_first else mask, codes, stored[name])
                 entries |= {extra_name(name, extra): tensor for extra, tensor in extras.items()}
         return entries | ({NOISE_COUNT: count + 1} if names and count is not None else {})
 
-    def encode_initial(self, entries: Entries, like: Tensor) -> Entries:
-        names = [name for name, spec in self.specs.items() if spec.is_encoded]
+    def encode_initial(self, entries: Entries, like: Tensor, param_name: str = "") -> Entries:
+        names = [name for name, spec in self.specs.items() if spec.is_encoded or spec.widened]
         if self.codec is None or not names:
             return entries
-        stored, added = dict(entries), Entries()
+        stored = dict(entries)
+        added: Entries = {}
         for name in names:
             if not entries[name].is_floating_point():
                 raise ValueError(f"its entry {name!r} could not be told from one that {self.codec!r} has encoded.")
-            stored[name], extras = _encoded_in_pieces(self.codec, entries[name])
+            spec, extras = self.specs[name], {}
+            if spec.idle_extras:
+                extras = encoded(self.codec, torch.empty_like(entries[name], device="meta"))[1]
+                extras = {extra: torch.zeros_like(tensor, device=like.device) for extra, tensor in extras.items()}
+            if spec.is_encoded:
+                stored[name], used = _encoded_in_pieces(self.codec_of(name), entries[name])
+                extras |= used
             added |= {extra_name(name, extra): tensor.clone() for extra, tensor in extras.items()}
         if self.codec.takes_noise:
-            added[NOISE_COUNT] = like.new_zeros((), dtype=torch.int64)
+            added[NOISE_COUNT] = like.new_full((), first_count(param_name, *names), dtype=torch.int64)
         if taken := sorted(added.keys() & stored.keys()):
             raise ValueError(f"{self.codec!r} needs the names {taken}, which its entries already have.")
         return stored | added
@@ -110,17 +131,16 @@ class DecodedBlocks:
 
     def encode(self) -> Entries:
         """A block in which every element was held keeps its bits."""
-        codec, old = self._coding.codec, self._stored
-        assert codec is not None
+        old = self._stored
         names = [name for name, spec in self._coding.specs.items() if spec.is_encoded]
         stored = old | {name: entry for name, entry in self.entries.items() if name not in names}
         for salt, name in enumerate(names):
             if name not in self._gates:
                 continue
-            codes, extras = encoded(codec, self.entries[name], old[NOISE_COUNT], salt)
+            codes, extras = encoded(self._coding.codec_of(name), self.entries[name], old[NOISE_COUNT], salt)
             for is_open, mask in self._gates[name]:
-                touched = None if mask is None else block_max(mask.int()) != 0
-                elements = None if touched is None else per_element(touched, codes)
+                touched = None if mask is None or not extras else block_max(mask.int()) != 0
+                elements = mask if touched is None else per_element(touched, codes)
                 stored[name] = _where(is_open, _where(elements, codes, stored[name]), stored[name])
                 for key, extra in ((extra_name(name, each), extra) for each, extra in extras.items()):
                     stored[key] = _where(is_open, _where(touched, extra, stored[key]), stored[key])

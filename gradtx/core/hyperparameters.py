@@ -126,6 +126,15 @@ class HyperparameterSpec:
         numbers = tuple(self._checked(key, each) for each in self._elements(key, value))
         return (*numbers, float(from_call)) if self.scheduled else numbers
 
+    def value(self, scalars: Sequence[Tensor], scheduled: Sequence[Tensor | None]) -> Tensor | tuple[Tensor, ...]:
+        """What a rule gets, from the step's scalars and the current value of each of the `schedules`."""
+        values = []
+        for value, schedule, current in zip(scalars, self.schedules, scheduled, strict=False):
+            if schedule and current is not None:
+                value = torch.where(scalars[-1] != 0, value, current * (value / schedule.peak))
+            values.append(value)
+        return tuple(values) if self.length else values[0]
+
     def _elements(self, key: str, value: Any) -> tuple[Any, ...]:
         if self.length is None:
             return (value,)

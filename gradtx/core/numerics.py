@@ -1,5 +1,8 @@
 """Arithmetic that stays accurate and finite where the obvious formula does not."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
@@ -15,6 +18,16 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def wide_dtype(device: torch.device) -> torch.dtype:
     """The dtype of hyperparameters and sums: float64 wherever the device is known to have it."""
     return torch.float64 if device.type in FLOAT64_DEVICES else torch.float32
+
+
+@contextmanager
+def without_autocast(*devices: torch.device) -> Iterator[None]:
+    """A rule's matmuls must keep the dtype that it chose, wherever it is called from."""
+    with ExitStack() as stack:
+        for kind in {device.type for device in devices}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def widen(x: Tensor) -> Tensor:
@@ -37,7 +50,7 @@ def element_count(x: Tensor) -> Tensor:
 
 
 def element_index(x: Tensor) -> Tensor:
-    """Each element's row-major position in `x`, or in this rank's shard of it."""
+    """Each element's row-major position in `x`. Shards count as laid end to end."""
     if has_torch_function_unary(x):
         index: Tensor = handle_torch_function(element_index, (x,), x)
         return index

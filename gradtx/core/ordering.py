@@ -1,6 +1,6 @@
 """What depends on the order of a chain's stages: who counts steps for whom, and the orders that make no sense."""
 
-from gradtx.core.placing import PlacedStage, Steps, along_routes, stages_in
+from gradtx.core.placing import CLOCK, PlacedStage, Steps, along_routes, stages_in
 from gradtx.core.reporting import APPLIED_LR
 from gradtx.core.rules import Rule
 
@@ -10,6 +10,7 @@ def settle_order(steps: Steps) -> None:
     along_routes(steps, _choose_counter, {})
     along_routes(steps, _check_order, {})
     along_routes(steps, _check_periodic_offers, {})
+    _add_clocks(steps)
 
 
 def has_gate(placed: PlacedStage, kind: str) -> bool:
@@ -39,6 +40,35 @@ def _choose_counter(placed: PlacedStage, earlier: dict[str, PlacedStage | None])
     if any(rule.is_periodic for rule in placed.stage.rules):
         counter = earlier.get("counter")
         placed.counter = earlier["counter"] = counter if counter and counter.is_on(placed.path) else placed
+        # A rule that always runs misses nothing, and the rules that take its offers must keep in time with it.
+        offering = (rule for rule in placed.stage.rules if rule.always and rule.offers)
+        placed.counter.strict_timings |= {(rule.every, rule.start) for rule in offering}
+
+
+def _add_clocks(steps: Steps) -> None:
+    for position, step in reversed(list(enumerate(steps))):
+        if not isinstance(step, PlacedStage):
+            for branch in step.branches.values():
+                _add_clocks(branch)
+        elif step.counter is step:
+            step.clock = PlacedStage(CLOCK, f"{step.name} {CLOCK.name}", step.path)
+            steps.insert(position, step.clock)
+
+
+def always_takes_offers(stages: list[PlacedStage]) -> bool:
+    """Whether a rule that runs with no gradient takes an offer of one that needs a gradient."""
+    offered: set[str] = set()
+    for rule in (rule for placed in stages for rule in placed.stage.rules if rule.per_tensor):
+        if not rule.always:
+            offered.update(rule.offers)
+        elif not offered.isdisjoint((*rule.required, *rule.optional)):
+            return True
+    return False
+
+
+def gives_updates(stages: list[PlacedStage]) -> bool:
+    """Even to a parameter that has no gradient, as `accumulate` does."""
+    return any(rule.always and rule.gate == "tensor" for placed in stages for rule in placed.stage.rules)
 
 
 def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:

@@ -8,13 +8,21 @@ import torch
 
 from gradtx.core.hyperparameters import PlacedHyperparameter
 from gradtx.core.rules import Entries, Rule
-from gradtx.core.stages import Partition, Stage
+from gradtx.core.stages import Initializer, Partition, Stage
 
 # The branches that lead to a stage, or that a parameter takes: (the partition's number, the branch's label).
 Route: TypeAlias = tuple[tuple[int, str], ...]
 
 SCHEDULE_COUNT = "schedule_count"
 PERIOD_COUNT = "period_count"
+CAUGHT_UP_TO = "caught_up_to"  # A parameter's entry: the period count after its last gradient.
+# The engine keeps its entry. It is a stage of its own so that no rule sees that, and so that checkpoints may lack it.
+CLOCK = Stage(
+    "clock",
+    (),
+    is_optional=True,
+    init=Initializer(lambda param: {CAUGHT_UP_TO: param.new_zeros((), dtype=torch.int64)}),
+)
 
 
 @dataclass(eq=False)
@@ -29,6 +37,8 @@ class PlacedStage:
     watched: list["PlacedStage"] = field(default_factory=list)
     schedule_rule: Rule | None = None
     counter: "PlacedStage | None" = None  # The stage whose count tells when this one's periodic rules are due.
+    clock: "PlacedStage | None" = None  # For a counter, the stage that keeps each parameter's `CAUGHT_UP_TO`.
+    strict_timings: set[tuple[int, int]] = field(default_factory=set)  # For a counter: those with no catching up.
     is_rotated: bool = False  # Whether it works in another basis than the parameter's.
 
     @property

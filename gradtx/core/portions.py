@@ -12,11 +12,12 @@ from gradtx.core import totals
 from gradtx.core.placing import PlacedStage, along_routes
 from gradtx.core.resolving import ResolvedChain
 
-_INSTEAD = (
-    "Clip each tensor alone, with clip_by_block_rms, adaptive_grad_clip or clip_by_norm_history(guard=False), and "
-    'guard on the loss, with skip_on_spike(watch=("loss",)). record("grad") still reports the global norm. Or step '
-    "after backward."
-)
+# For the total that the clips and the guards take.
+_WITHOUT_THE_NORM = {
+    "total_grad_norm": "Clip each tensor alone, with clip_by_block_rms, adaptive_grad_clip or "
+    'clip_by_norm_history(guard=False), and guard on the loss, with skip_on_spike(watch=("loss",)). record("grad") '
+    "still reports the global norm."
+}
 
 
 def in_portions(resolved: ResolvedChain) -> tuple[ResolvedChain, ResolvedChain]:
@@ -44,9 +45,10 @@ def _check_totals_are_only_shown(placed: PlacedStage, sources: dict[str, str | N
         ]
         total = next(filter(None, map(sources.get, taken)), None if rule.per_tensor else in_state)
         if total and (rule.per_tensor or rule.gate or "inputs" in taken):
+            instead = _WITHOUT_THE_NORM.get(total, "Use a rule that treats each tensor alone.")
             raise ValueError(
                 f"{placed.name} cannot step inside backward: it needs {total!r}, a total over all tensors, before any "
-                f"is written. {_INSTEAD}"
+                f"is written. {instead} Or step after backward, with in_backward=False."
             )
         in_state = total or in_state
         sources |= dict.fromkeys(rule.offers, total) | {name: name for name in rule.totals}

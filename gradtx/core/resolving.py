@@ -12,7 +12,7 @@ from gradtx.core import numbers, reporting
 from gradtx.core.hyperparameters import HyperparameterSpec, PlacedHyperparameter, Scalar
 from gradtx.core.limits import MOST_NESTED_PARTITIONS, MOST_STAGES, check_limit
 from gradtx.core.numerics import wide_scalar
-from gradtx.core.ordering import has_gate, observed_length, settle_order, shown_metrics
+from gradtx.core.ordering import always_takes_offers, has_gate, observed_length, settle_order, shown_metrics
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedPartition, PlacedStage, Route, Steps, along_routes, stages_in
 from gradtx.core.rules import Entries, Output, Rule, once
 from gradtx.core.stages import RESERVED, Item, Partition, Stage
@@ -34,12 +34,16 @@ class ResolvedChain:
         along_routes(self.steps, _name_hyperparameters, {}, backwards=True)
         self._find_inputs()
         settle_order(self.steps)
+        self.stages = list(stages_in(self.steps))  # With the clocks.
         self.observed_length = observed_length(self.steps)
         self.hyperparameters = [each for placed in self.stages for each in placed.hyperparameters.values()]
         self.shared_hyperparameters = [each for each in self.hyperparameters if each.is_shared]
         self.hyperparameter_names = {name for each in self.hyperparameters for name in (each.key, each.full_name)}
         self.group_row, self.shared_row = numbers.group_row(self.steps), numbers.shared_row(self.steps)
         self.has_totals = any(rule.totals for placed in self.stages for rule in placed.stage.rules)
+        self.always_takes_offers = always_takes_offers(self.stages)
+        self.rounding_stages = [placed for placed in self.stages if placed.stage.remainders]
+        self.counters = [placed for placed in self.stages if placed.clock]
         self.gates_elements = any(has_gate(placed, "elements") for placed in self.stages)
         self.guards = reporting.guards_in(self.stages)
         self.guarded_norms = reporting.guarded_norms(self.stages, self.guards.values())

@@ -102,7 +102,8 @@ def each_tensor(
         final: The rule takes the update for the one that is applied, so only a final rule may change it later.
         every: Run only on steps `start`, `start + every` and so on, counted from 0. On the others the update and the
             state pass unchanged, and metrics and totals are 0. A step that is skipped, or that `accumulate` holds
-            back, does not count. Only rules with the same timing may take its offers.
+            back, does not count. A parameter with no gradient on such a step has the rule run at its next gradient.
+            Only rules with the same timing may take its offers.
         start: See `every`.
         in_buckets: If the rule runs through torch, each bucket of tensors may be written before the next is computed.
             That bounds the memory, but an error in a later bucket leaves half a step.

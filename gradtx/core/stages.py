@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,14 +15,14 @@ from gradtx.core.codecs import Codec
 from gradtx.core.describing import Describer, Outline
 from gradtx.core.entries import Coding, EntrySpec
 from gradtx.core.hyperparameters import HyperparameterSpec
-from gradtx.core.numerics import working_dtype
+from gradtx.core.numerics import without_autocast, working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
 from gradtx.torch_internals import constant_when_compiled
 
 # Keywords that the engine fills in for any rule that names them.
 RESERVED = ("stored_dtype", "has_gradient", "next_state", "inputs")
 
-Encode: TypeAlias = Callable[[Coding, Entries, Tensor], Entries]
+Encode: TypeAlias = Callable[[Coding, Entries, Tensor, str], Entries]
 
 
 class Initializer:
@@ -37,7 +37,8 @@ class Initializer:
         return {name: entry.clone() for name, entry in self.as_returned(tensor, **reserved).items()}
 
     def as_returned(self, tensor: Tensor, **reserved: Any) -> Entries:
-        entries = self.function(tensor, **{name: value for name, value in reserved.items() if name in self.keywords})
+        with without_autocast(tensor.device):
+            entries = self.function(tensor, **{name: each for name, each in reserved.items() if name in self.keywords})
         if not isinstance(entries, Mapping) or not all(isinstance(each, Tensor) for each in entries.values()):
             raise TypeError(f"init must return a dict of tensors, but returned {entries!r}.")
         return dict(entries)
@@ -68,6 +69,7 @@ class Stage:
         name: Keys the state. It has no other meaning.
         rules: They run in order.
         codec: How the element-wise state is stored, if not as it is.
+        min_state_bits: For the entries that cannot live in few bits, how many they need, as for `stage`.
         is_optional: Whether a checkpoint may lack the stage's state for a parameter, which then starts afresh.
         rounds_weights: Whether it sees to the rounding of 16-bit parameters, so that `Optimizer` adds no `kahan()`.
         refit: `(saved, fresh) -> entries`, for `load_state_dict(strict=False)`. It is given the shared state if shapes
@@ -88,8 +90,9 @@ class Stage:
     watch: Watch | None = None
     remainders: tuple[Remainder, ...] = ()  # A parameter has the entry of one at most.
     refit: Callable[[Entries, Entries], Entries] | None = None
-    describer: Describer = field(init=False)
-    _described: Callable[[Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
+    min_state_bits: Mapping[str, int] = field(default_factory=dict)
+    describer_for: Callable[[str], Describer] = field(init=False)  # By the parameter's name.
+    _described: Callable[[str, Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -98,15 +101,31 @@ class Stage:
             raise TypeError(f"The codec of {self.name} must be a Codec or None, but is {self.codec!r}.")
         if not all(isinstance(rule, Rule) for rule in self.rules):
             raise TypeError(f"The rules of {self.name} must come from each_tensor or once, but are {self.rules!r}.")
-        describer = Describer(partial(_made_by, self.init), self.codec, self.unmasked, self.is_optional)
-        describe = lru_cache(maxsize=4096)(describer.describe)
+        if not isinstance(self.min_state_bits, Mapping) or not set(self.min_state_bits.values()) <= {8, 16, 32}:
+            raise ValueError(
+                f"min_state_bits of {self.name} must map names of entries to 8, 16 or 32, but is "
+                f"{self.min_state_bits!r}."
+            )
+
+        @cache
+        def describer(name: str) -> Describer:
+            init = partial(_made_by, self.init, name=name)
+            return Describer(init, self.codec, self.unmasked, self.min_state_bits, self.is_optional)
+
+        def describer_for(name: str) -> Describer:
+            return describer(name if self.reads_name else "")
 
         # torch.compile must not trace the stand-ins, and takes only plain values for constants.
         @constant_when_compiled
-        def described(shape: Shape, dtype: torch.dtype, outline: Outline) -> tuple[tuple[Any, ...], ...]:
-            return tuple(map(tuple, describe(shape, dtype, outline).values()))
+        def described(name: str, shape: Shape, dtype: torch.dtype, outline: Outline) -> tuple[tuple[Any, ...], ...]:
+            return tuple(map(tuple, describer_for(name).describe(shape, dtype, outline).values()))
 
-        vars(self).update(describer=describer, _described=described)
+        vars(self).update(describer_for=describer_for, _described=described)
+
+    @property
+    def reads_name(self) -> bool:
+        """Whether two parameters of one shape may start with different state."""
+        return self.init is not None and "param_name" in self.init.keywords
 
     def __repr__(self) -> str:
         return f"Stage({self.name!r})"
@@ -122,25 +141,25 @@ class Stage:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
             entries = _made_by(self.init, param, name)
-            stored = encode(self.coding(param, entries), entries, param) if self.codec else entries
+            stored = encode(self.coding(param, entries, name), entries, param, name) if self.codec else entries
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
         # What a codec has narrowed is a copy already, and wide copies would set the peak of a run's memory.
         is_copy = {key: key not in entries or entry.itemsize != entries[key].itemsize for key, entry in stored.items()}
         return {key: entry if is_copy[key] else entry.clone() for key, entry in stored.items()}
 
-    def describe(self, param: Tensor, entries: Entries) -> dict[str, EntrySpec]:
+    def describe(self, param: Tensor, entries: Entries, param_name: str) -> dict[str, EntrySpec]:
         if not entries:
             return {}
         outline = tuple([(name, _shape(entry), entry.dtype) for name, entry in entries.items()])
-        described = self._described(_shape(param), param.dtype, outline)
+        described = self._described(param_name, _shape(param), param.dtype, outline)
         return {name: EntrySpec(*fields) for name, fields in zip(entries, described, strict=True)}
 
-    def coding(self, param: Tensor, entries: Entries) -> Coding:
-        return Coding(self.codec, self.describe(param, entries) if self.codec else {})
+    def coding(self, param: Tensor, entries: Entries, param_name: str) -> Coding:
+        return Coding(self.codec, self.describe(param, entries, param_name) if self.codec else {})
 
 
-_PUBLIC = ("name", "rules", "codec", "is_optional", "rounds_weights", "refit")
+_PUBLIC = ("name", "rules", "codec", "min_state_bits", "is_optional", "rounds_weights", "refit")
 
 
 def _made_by(init: Initializer | None, param: Tensor, name: str = "") -> Entries:

@@ -11,9 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtx.core.calls import Built, factory
 from gradtx.core.engine import ParamInFlight, Step, StepHooks
 from gradtx.core.entries import Coding
-from gradtx.core.migration import upgraded
-from gradtx.core.numerics import wide_scalar, working_dtype
-from gradtx.core.placing import PlacedStage, Route
+from gradtx.core.migration import upgraded, with_clocks
+from gradtx.core.numerics import wide_scalar, without_autocast, working_dtype
+from gradtx.core.placing import SCHEDULE_COUNT, PlacedStage, Route
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.stages import Item
@@ -80,7 +80,7 @@ class Transform(Built):
             for where in devices
         }
         routes = {name: resolved.route(name, param) for name, param in tree.tensors.items()}
-        check_state(resolved, state, routes)
+        state = checked_state(resolved, state, routes)
         in_flight = []
         for name, param in tree.tensors.items():
             grad = flat_grads[name]
@@ -89,7 +89,7 @@ class Transform(Built):
             stages = [placed for placed in resolved.stages_on(route) if placed.stage.init]
             entries = {each.name: upgraded(each.stage, name, real, state[each.name]["params"][name]) for each in stages}
             specs = {
-                each.name: each.stage.describe(real, entries[each.name])
+                each.name: each.stage.describe(real, entries[each.name], name)
                 for each in stages
                 if resolved.gates_elements or each.stage.codec
             }
@@ -100,7 +100,8 @@ class Transform(Built):
         shared[CHAIN] = {"skips": skips}
         step = Step(StepHooks(), device, shared, hyperparameters[device])
         inputs = {name: wide_scalar(value, device) for name, value in given.items()}
-        step.run(resolved, [own for own in in_flight if own.param.numel()], inputs)
+        with without_autocast(*devices):
+            step.run(resolved, [own for own in in_flight if own.param.numel()], inputs)
         updates = [None if own.update is None else as_given(own.update, tree.tensors[own.name]) for own in in_flight]
         return tree.rebuild(updates), _next_state(state, step, in_flight, resolved.summaries(routes.items()))
 
@@ -154,26 +155,36 @@ def eval_params(transform: Transform, state: TreeState, params: PyTree) -> PyTre
     """The weights to evaluate with: a moving average, say. A parameter that has none is returned as it is."""
     tree = Flattened(params)
     weights: list[Tensor | None] = []
-    evaluating = [placed for placed in transform._resolved.stages if placed.stage.eval_weights]
+    resolved = transform._resolved
     for name, param in tree.tensors.items():
-        for placed in evaluating:
-            if (entries := state.get(placed.name, {}).get("params", {}).get(name)) is not None:
-                real = as_real(param)
-                param = as_given(eval_weights(placed, entries, placed.stage.coding(real, entries), real, {}), param)
+        for placed in (each for each in resolved.stages_on(resolved.route(name, param)) if each.stage.eval_weights):
+            part, real = state.get(placed.name, {}), as_real(param)
+            if (entries := part.get("params", {}).get(name) if placed.stage.init else {}) is not None:
+                entries = upgraded(placed.stage, name, real, entries)
+                coding = placed.stage.coding(real, entries, name)
+                param = as_given(eval_weights(placed, entries, coding, real, part.get("shared", {}), {}), param)
         weights.append(param)
     return tree.rebuild(weights)
 
 
-def eval_weights(placed: PlacedStage, entries: Entries, coding: Coding, param: Tensor, group: dict[str, Any]) -> Tensor:
+def eval_weights(
+    placed: PlacedStage, entries: Entries, coding: Coding, param: Tensor, shared: Entries, group: dict[str, Any]
+) -> Tensor:
+    """A scheduled hyperparameter has the value that the next step will take."""
     rule = placed.stage.eval_weights
     assert rule is not None
     keywords = {name: value for name, value in placed.stage.fixed.items() if rule.takes(name)}
     for name, hyperparameter in placed.hyperparameters.items():
         if rule.takes(name):
-            scalars = tuple(wide_scalar(each, param.device) for each in hyperparameter.choose({}, group))
-            keywords[name] = scalars[: hyperparameter.spec.length] if hyperparameter.spec.length else scalars[0]
+            spec = hyperparameter.spec
+            scalars = [wide_scalar(each, param.device) for each in hyperparameter.choose({}, group)]
+            scheduled = [
+                each(wide_scalar(shared[SCHEDULE_COUNT], param.device)) if each else None for each in spec.schedules
+            ]
+            keywords[name] = spec.value(scalars, scheduled)
     working = working_dtype(param.dtype)
-    weights: Tensor = rule.function(coding.decode(entries, working), param.to(working), **keywords)
+    with without_autocast(param.device):
+        weights: Tensor = rule.function(coding.decode(entries, working), param.to(working), **keywords)
     return weights.to(param.dtype)
 
 
@@ -187,10 +198,10 @@ def metric_dtype(params: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(param.dtype.to_real() == torch.float64 for param in params) else torch.float32
 
 
-def check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> None:
+def checked_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> TreeState:
     if not isinstance(state, dict) or CHAIN not in state:
         raise TypeError("A transform is called as tx(state, grads, params), with a state from tx.init(params).")
-    passing = resolved.names_by_stage(routes.items())
+    state, passing = with_clocks(resolved, state, routes), resolved.names_by_stage(routes.items())
     for name in state:
         if name != CHAIN and name not in passing:
             raise ValueError(f"The state has a stage {name!r}, which this chain lacks. Make it with this chain's init.")
@@ -202,6 +213,7 @@ def check_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Rou
             raise ValueError(f"The state of {placed.name} was made for other parameters: {odd} differ.")
         if (placed.shared_metrics and "metrics" not in part) or (placed.counts and "shared" not in part):
             raise ValueError(f"The state lacks the stage {placed.name!r}. Make it with this chain's init.")
+    return state
 
 
 def _next_state(

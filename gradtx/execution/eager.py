@@ -92,6 +92,9 @@ class EagerProgram:
         self._may_defer &= any(map(_is_large, parameters.members))
         # An exchange that was made could not be repeated after a batch has failed.
         self._may_batch = exchange is None and not parameters.why_eager
+        # A batch of matmuls rounds otherwise than its members do alone, and has one answer to whether a rule is due.
+        rules = [rule for placed in resolved.stages for rule in placed.stage.rules]
+        self._may_batch &= not any(rule.in_buckets or rule.is_periodic for rule in rules)
 
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}
@@ -122,7 +125,7 @@ class EagerProgram:
             has_gradient = tensors.grads[member.param.position] is not None
             is_complex = tensors.written[member.param.position].is_complex()
             kind = member.group, member.param.shape, member.param.dtype, member.grad_dtype, has_gradient, is_complex
-            kinds.setdefault(kind, []).append(member)
+            kinds.setdefault((kind, member.entry_shapes, repr(member.specs)), []).append(member)
         batches = []
         for members in kinds.values():
             most = slicing.SLICE // _size(members[0])

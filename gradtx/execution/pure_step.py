@@ -11,7 +11,8 @@ from gradtx import compiler
 from gradtx.core.axes import full_dims
 from gradtx.core.entries import EntrySpec
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.numerics import working_dtype
+from gradtx.core.numerics import without_autocast, working_dtype
+from gradtx.core.ordering import gives_updates
 from gradtx.core.placing import Route
 from gradtx.core.resolving import CHAIN
 from gradtx.core.transform import Transform, TreeState, home_device
@@ -20,7 +21,6 @@ from gradtx.execution.inspecting import Inspector, why_eager
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import metric_names, shown_positions
 from gradtx.execution.program import Program
-from gradtx.execution.stepper import without_autocast
 from gradtx.tensors import memory
 from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.collectives import Collectives
@@ -131,9 +131,9 @@ class _Plan:
         self._program: Program = compiler.compile_step(resolved, parameters, key[2], Collectives(), None, native=True)
         self._inspector = Inspector(parameters, written, True, is_in_place=donate)
         self._find_metrics(routes)
-        gives_updates = {route: _gives_updates(tx, route) for route in self._routes}
+        always = {route: gives_updates(resolved.stages_on(route)) for route in self._routes}
         # For each parameter: where its result is, and whether it has one without a gradient.
-        self._results = [(each.state[FRESH][result].position, gives_updates[each.route]) for each in parameters.tracked]
+        self._results = [(each.state[FRESH][result].position, always[each.route]) for each in parameters.tracked]
         self._empty = {each.param.position for each in parameters.tracked if 0 in each.param.shape}
 
     def step(
@@ -196,7 +196,7 @@ class _Plan:
         for placed in (placed for placed in self._resolved.stages_on(route) if placed.stage.init):
             places = self._places[placed.name]["params"][name]
             described = self._described(placed.name, places, self._donate or not param.numel())
-            own = placed.stage.describe(as_real(param), {key: self._entries[at] for key, at in places.items()})
+            own = placed.stage.describe(as_real(param), {key: self._entries[at] for key, at in places.items()}, name)
             state, specs = state | described, specs | dict.fromkeys(described, own)
         dtype = spec.dtype if self._result == "param" else working_dtype(spec.dtype)
         if self._result == "param" and grad is not None and grad.dtype.to_real() != working_dtype(spec.dtype):
@@ -208,7 +208,7 @@ class _Plan:
             if grad is None
             else grad.dtype.to_real()
         )
-        return TrackedParam(name, route, self._routes.index(route), spec, grad_dtype, state, specs, None, False)
+        return TrackedParam(name, route, self._routes.index(route), spec, grad_dtype, state, specs, None)
 
     def _described(self, stage: str, places: dict[str, int], is_in_place: bool) -> StateSpec:
         """Positions count the entries that are read from 0, and the fresh ones from -1 down, until `_numbered`."""
@@ -252,13 +252,6 @@ def _dense(grad: Any) -> Any:
     return grad.to_dense() if isinstance(grad, Tensor) and grad.layout != torch.strided else grad
 
 
-def _gives_updates(tx: Transform, route: Route) -> bool:
-    """Even to a parameter that has no gradient, as `accumulate` does."""
-    return any(
-        rule.always and rule.gate == "tensor" for each in tx._resolved.stages_on(route) for rule in each.stage.rules
-    )
-
-
 def _why_plain(parameters: ParameterSet, written: list[Tensor], donate: bool) -> str | None:
     if any(memory.is_freed(each) or memory.is_lazy(each) for each in written):
         return "a tensor is freed, or is a conjugate or negative view"
@@ -273,8 +266,9 @@ def _check_layout(tx: Transform, tree: Flattened, routes: dict[str, Route], stat
     outlines: dict[object, dict[str, Any]] = {}
 
     def outline(name: str, param: Tensor) -> dict[str, Any]:
-        if (kind := (routes[name], param.shape, param.dtype)) not in outlines:
-            stages = (each for each in tx._resolved.stages_on(routes[name]) if each.stage.init)
+        stages = [each for each in tx._resolved.stages_on(routes[name]) if each.stage.init]
+        kind = routes[name], param.shape, param.dtype, any(each.stage.reads_name for each in stages) and name
+        if kind not in outlines:
             outlines[kind] = {each.name: _outline(each.stage.initial_entries(name, as_real(param))) for each in stages}
         return outlines[kind]
 

@@ -3,9 +3,9 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -21,13 +21,16 @@ from gradtx.execution.sparse_rows import Picked, Room, SparseRows
 from gradtx.tensors.collectives import Collectives, Disagreement
 from gradtx.tensors.parameters import ParameterSet, StepTensors
 
-NEEDS_SHARD_GROUP = "so a norm or a total over all parameters would cover this rank's part alone. Pass shard_group="
 _MOST_CHOICES = 16  # Sparse gradients of many sizes each bring a program.
+_MOST_TURNS = 256  # Sets of parameters that take turns, and whose programs are kept.
 
 
 class Choice(NamedTuple):
     program: Program
     metric_positions: dict[str, int]
+
+
+_Choices: TypeAlias = dict[tuple[ResolvedChain, tuple[str, ...], tuple[Room, ...]], Choice]
 
 
 class Stepper:
@@ -40,7 +43,8 @@ class Stepper:
         self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
         self.last_program: Program | None = None
         self._parameters: ParameterSet | None = None
-        self._choices: dict[tuple[ResolvedChain, tuple[str, ...], tuple[Room, ...]], Choice] = {}
+        self._choices: _Choices = {}
+        self._waiting: list[tuple[ParameterSet, _Choices, SparseRows]] = []  # For their next turn.
         self._rows: SparseRows | None = None
         self._captured: set[Program] = set()
         self._damage: str | None = None
@@ -106,7 +110,11 @@ class Stepper:
     ) -> tuple[Choice, Picked]:
         """The program, and the tensors as it takes them."""
         if self._rows is None or (parameters is not self._parameters and parameters != self._parameters):
-            self._choices, self._rows = {}, SparseRows(parameters)
+            known = next((each for each in self._waiting if each[0] == parameters), None)
+            known = known or (parameters, {}, SparseRows(parameters))
+            others = [each for each in self._waiting if each is not known][-_MOST_TURNS:]
+            self._waiting = [*others, known] if parameters.takes_turns else []
+            _, self._choices, self._rows = known
         self._parameters = parameters
         picked = self._rows.pick(resolved, inputs, tensors)
         key = resolved, inputs, self._rows.rooms
@@ -123,7 +131,6 @@ class Stepper:
     def _build(
         self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...], metrics: list[str]
     ) -> Program:
-        self._check_slices(parameters, resolved, inputs)
         if resolved.portion != "whole":
             parameters = dataclasses.replace(parameters, has_wide_metrics=True)
         elif self.shard_group is None:
@@ -158,21 +165,6 @@ class Stepper:
         except compiler.Unfusable as error:
             return eagerly(self._warn(f"the model {error}"))
 
-    def _check_slices(self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...]) -> None:
-        """FSDP1 shows an optimizer flat slices of tensors, where a sum over one tensor has no meaning."""
-        slices = [member for member in parameters.tracked if member.is_slice]
-        if not slices:
-            return
-        if any(spec.in_blocks for member in slices for specs in member.specs.values() for spec in specs.values()):
-            raise ValueError("FSDP1's checkpoints have no place for the scales of int8 state. Use FSDP2 (fully_shard).")
-        if stages := compiler.whole_tensor_stages(resolved, parameters, slices, inputs):
-            raise ValueError(
-                f"FSDP1 shows the optimizer flat slices of the parameters, but {', '.join(stages)} must see whole "
-                "tensors. Use FSDP2 (fully_shard), or for a record pass totals_only=True."
-            )
-        if self.shard_group is None and resolved.has_totals and dist.get_world_size() > 1:
-            raise ValueError(f"FSDP1 gives each rank a slice of the parameters, {NEEDS_SHARD_GROUP}.")
-
     def _warn(self, reason: str) -> str:
         if not self._has_warned:
             warnings.warn(f"gradtx runs eagerly, which is slower, because {reason}.", RuntimeWarning, stacklevel=2)
@@ -183,11 +175,6 @@ class Stepper:
 def check_watched_entries(resolved: ResolvedChain, parameters: ParameterSet) -> None:
     if parameters.tracked:
         resolved.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -51,7 +51,10 @@ class TrackedParam(NamedTuple):
     state: StateSpec
     specs: dict[str, dict[str, EntrySpec]]  # Of the same entries.
     shards: Shards | None
-    is_slice: bool  # Of a larger tensor, as FSDP1 shows them.
+
+    @property
+    def entry_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(spec.shape for entries in self.state.values() for spec in entries.values())
 
     def entry(self, position: int) -> tuple[TensorSpec, EntrySpec]:
         """One of its entries, counted through all stages."""
@@ -69,6 +72,7 @@ class ParameterSet:
     device: torch.device  # Of the shared state and the metrics.
     why_eager: str | None  # Why kernels cannot work on these tensors.
     has_wide_metrics: bool = False  # They are added up further.
+    takes_turns: bool = False  # Other calls step other parameters, as under DeepSpeed, so this set will come again.
 
     @cached_property
     def members(self) -> list[TrackedParam]:

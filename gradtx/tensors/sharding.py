@@ -1,6 +1,7 @@
 """Sharded tensors: their local parts, and which rank holds which elements."""
 
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ class Shards:
     def cuts_rows(self) -> bool:
         """Whether some number of ranks would share a row. Blocks then end where a shard does, and so depend on it."""
         return any(not each.is_replicate() and (each.dim > 0 or len(self.shape) == 1) for each in self.placements)
+
+    @property
+    def first_index(self) -> int:
+        """Of this rank's elements, if the shards are laid end to end. For shards of rows, that is their true place."""
+        position = 0
+        for dim in self.mesh_dims(None):
+            position = position * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
+        return position * math.prod(self.split(axis).longest for axis in range(len(self.shape)))
 
     def mesh_dims(self, axes: Sequence[int] | None) -> tuple[int, ...]:
         """The dimensions of the mesh over which any of `axes`, or any axis at all, is split."""

@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import gradtx as gx
+from gradtx.core.placing import Route
 from gradtx.core.rules import names
 from gradtx.core.tree import PyTree
 from gradtx.testing.example import Example
 from gradtx.testing.laws import LAWS, snapshot, train
+from gradtx.testing.long_run import routes
+from gradtx.testing.seeding import without_constants_from_source
 from gradtx.testing.strategies import RANKS, examples, param_trees
 
 # Overflow is no fault under these laws, which only compare bits or shapes.
@@ -50,6 +53,7 @@ def check_transform(
         params: A strategy for the parameters. The default is `param_trees` of every rank that `tx.init` accepts.
         example: Check this example alone.
         max_examples: For each law. "compiled" and "fused" get a quarter, since each may build kernels.
+            "narrow_state" makes one long run for each branch of the chain, which takes some seconds.
     """
     chosen, waived = names(LAWS if only is None else only), names(waive)
     if only is None and "compiled" in waived:
@@ -67,7 +71,7 @@ def check_transform(
         headline = f"{tx!r} breaks the law {name!r}. {LAWS[name].__doc__}"
         _search(
             name,
-            partial(LAWS[name], tx),
+            _once_for_each_route(tx) if name == "narrow_state" else partial(LAWS[name], tx),
             strategy,
             count,
             headline,
@@ -122,6 +126,25 @@ def check_matches_optimizer(
     _search("matches_optimizer", compare, strategy, max_examples, f"{tx!r} differs from the optimizer.", call)
 
 
+def _once_for_each_route(tx: gx.Transform) -> Callable[[Example], None]:
+    """The long run takes seconds, and of an example it uses only the branches that the parameters take."""
+    passed: set[Route] = set()
+    failed: dict[frozenset[Route], Exception] = {}
+
+    def check(example: Example) -> None:
+        taken = frozenset(routes(tx, example.params))
+        if taken not in failed and not taken <= passed:
+            try:
+                LAWS["narrow_state"](tx, example)
+                passed.update(taken)
+            except Exception as error:
+                failed[taken] = error
+        if taken in failed:
+            raise failed[taken]
+
+    return check
+
+
 def _accepted_ranks(tx: gx.Transform) -> list[int]:
     ranks, refusal = [], None
     for rank in RANKS:
@@ -164,7 +187,8 @@ def _search(
             raise
 
     try:
-        holds()
+        with without_constants_from_source():
+            holds()
     except Exception:
         if not failures:
             raise

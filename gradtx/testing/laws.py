@@ -16,6 +16,10 @@ import gradtx as gx
 from gradtx.core.axes import STAND_IN_SIZES
 from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example, copy_of, map_tensors, step_inputs
+from gradtx.testing.long_run import long_run
+
+# The factors by which a size may differ. One update among millions may be far off and do no harm.
+_NARROW_STATE_LIMITS = {"typical": 1.5, "distance": 1.5, "largest": 10.0}
 
 
 def no_mutation(tx: gx.Transform, example: Example) -> None:
@@ -103,12 +107,27 @@ def resume(tx: gx.Transform, example: Example) -> None:
     stream = io.BytesIO()
     torch.save(first.state_dict(), stream)
     parameters = {name: copy_of(param.detach()).requires_grad_() for name, param in snapshot(first)["params"].items()}
-    second = gx.Optimizer(parameters.items(), pickle.loads(pickled), compile=False)
+    second = _optimizer(parameters, pickle.loads(pickled), compile=False)
     second.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
     for index in range(half, len(example.grads)):
         example.set_grads(parameters, index)
         second.step(None, **step_inputs(tx, index))
     expect_same_bits(snapshot(second), snapshot(unbroken), "the resumed run differs")
+
+
+def narrow_state(tx: gx.Transform, example: Example) -> None:
+    """Over a long run, updates with bfloat16 and with int8 state keep the size that they have in float32."""
+    for parameter, kind, last_step, sizes in long_run(tx, example.params):
+        for dtype, (measure, limit) in itertools.product(sizes, _NARROW_STATE_LIMITS.items()):
+            got, expected = (getattr(sizes[each], measure) for each in (dtype, torch.float32))
+            # Where a run ends up may cancel to nothing in float32.
+            slack = sizes[torch.float32].largest * (measure == "distance")
+            _expect(
+                not math.isfinite(expected) or (got <= limit * expected + slack and expected <= limit * got + slack),
+                f"with {dtype} state and {kind} gradients, the {measure} {'moved by' if slack else 'update of'} "
+                f"{parameter} is {got:.3g} in the steps up to {last_step}, but {expected:.3g} in float32. Find the "
+                'entry that needs more bits, and pass min_state_bits={"entry": 16} or 32 to per_tensor or stage.',
+            )
 
 
 def compiled(tx: gx.Transform, example: Example) -> None:
@@ -174,6 +193,7 @@ LAWS: Mapping[str, Callable[[gx.Transform, Example], None]] = {
         no_host_reads,
         gates,
         resume,
+        narrow_state,
         compiled,
         fused,
     )
@@ -182,11 +202,17 @@ LAWS: Mapping[str, Callable[[gx.Transform, Example], None]] = {
 
 def train(tx: gx.Transform, example: Example, compile: bool) -> "gx.Optimizer":
     parameters = example.parameters()
-    optimizer = gx.Optimizer(parameters.items(), tx, compile=compile)
+    optimizer = _optimizer(parameters, tx, compile)
     for index in range(len(example.grads)):
         example.set_grads(parameters, index)
         optimizer.step(None, **step_inputs(tx, index))
     return optimizer
+
+
+def _optimizer(parameters: dict[str, Tensor], tx: gx.Transform, compile: bool) -> "gx.Optimizer":
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* learning rate")  # The laws hold for a part of an optimizer too.
+        return gx.Optimizer(parameters.items(), tx, compile=compile)
 
 
 def snapshot(optimizer: "gx.Optimizer") -> dict[str, Any]:
@@ -216,9 +242,9 @@ def _check_element_gate(masked: gx.Transform, example: Example) -> None:
                 continue
             if placed.is_rotated:  # Its elements are not the parameter's.
                 continue
-            specs, sizes = stage.describe(grad, before[name]), STAND_IN_SIZES[: grad.ndim]
+            specs, sizes = stage.describe(grad, before[name], name), STAND_IN_SIZES[: grad.ndim]
             # On a stand-in, no entry has an element for each of the gradient's by chance.
-            made = stage.describer.initial.made(sizes, grad.dtype)
+            made = stage.describer_for(name).initial.made(sizes, grad.dtype)
             for key, spec in specs.items():
                 is_reshaped = key in made and math.prod(made[key][0]) == math.prod(sizes) and 1 not in grad.shape
                 if (spec.is_elementwise or is_reshaped) and key not in stage.unmasked and not spec.extras:

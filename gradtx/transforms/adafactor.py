@@ -1,5 +1,7 @@
 """Adafactor. Shazeer and Stern 2018, arXiv:1804.04235."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_
 from gradtx.core.hyperparameters import HyperparameterSpec, implicit
 from gradtx.core.numerics import safe_sqrt, widen
 from gradtx.transforms.clipping import clip_by_block_rms
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.moments import zero_step
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.precision import with_state_dtype
@@ -66,7 +69,9 @@ def scale_by_factored_rms(
         scaled, moments = over_factored_rms(grad, grad, state, "exp_avg_sq", share, eps)
         return scaled, {"step": step} | moments
 
-    decay = {"decay_rate": within(decay_rate, "(-inf, 0]")} if beta2 is None else {"beta2": within(beta2, "[0, 1)")}
+    decay: dict[str, Any] = (
+        {"decay_rate": within(decay_rate, "(-inf, 0]")} if beta2 is None else {"beta2": within(beta2, "[0, 1)")}
+    )
     return per_tensor("scale_by_factored_rms", update, init, **decay, eps=within(eps, "[0, inf)"))
 
 
@@ -106,6 +111,7 @@ def adafactor(
     scale_parameter: bool = True,
     warmup_init: bool = False,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Adafactor, as in `transformers`: `p -= lr * max(eps[1], rms(p)) * u / max(1, rms(u) / clip_threshold)`.
@@ -122,7 +128,7 @@ def adafactor(
     if warmup_init and lr is not None:
         raise ValueError("warmup_init shapes the relative step, so it needs lr=None.")
     HyperparameterSpec("eps", within(eps, "[0, inf)", 2))  # Refuses a bad pair under the name that the caller used.
-    parts = [scale_by_factored_rms(decay_rate, eps[0]), clip_by_block_rms(clip_threshold)]
+    parts = [*ascending(maximize), scale_by_factored_rms(decay_rate, eps[0]), clip_by_block_rms(clip_threshold)]
     parts.append(scale_by_relative_step(warmup_init) if lr is None else scale_by_lr(lr))
     if scale_parameter:
         parts.append(scale_by_param_rms(eps[1]))

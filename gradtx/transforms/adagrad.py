@@ -68,11 +68,14 @@ def scale_by_rmsprop(alpha: Hyperparameter = 0.99, eps: Hyperparameter = 1e-8, c
         new = {"step": state["step"] + 1, "square_avg": second}
         if centered:
             mean = new["grad_avg"] = average(state["grad_avg"], grad, alpha)
-            # The variance is never less than this, but rounded state could make it so, and blow the update up.
+            # The variance is never less than this, but cancellation could make it so, and blow the update up.
             second = torch.maximum(second - mean * mean, (1 - alpha) * (grad - mean).square())
         return Output(grad / (safe_sqrt(second) + eps), new)
 
-    return per_tensor("scale_by_rmsprop", update, init, alpha=within(alpha, "[0, 1]"), eps=within(eps, "[0, inf)"))
+    ranges = {"alpha": within(alpha, "[0, 1]"), "eps": within(eps, "[0, inf)")}
+    # The variance is a difference of the two, which may be far smaller than a rounding error of either.
+    bits = {"square_avg": 32, "grad_avg": 32} if centered else {}
+    return per_tensor("scale_by_rmsprop", update, init, min_state_bits=bits, **ranges)
 
 
 @factory

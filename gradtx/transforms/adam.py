@@ -19,7 +19,7 @@ from gradtx.core import (
     within,
 )
 from gradtx.core.numerics import clip_factor, widen
-from gradtx.transforms.descending import descend
+from gradtx.transforms.descending import ascending, descend
 from gradtx.transforms.moments import adam_moments, average_square, debiasing, denominator, zero_moments
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scaled
@@ -69,7 +69,10 @@ def scale_by_adam(
             output.values["update_rms"] = safe_sqrt(widen(ratios).mean())
         return output
 
-    return per_tensor("scale_by_adam", update, init, betas=within(betas, "[0, 1)", 2), eps=within(eps, "[0, inf)"))
+    ranges = {"betas": within(betas, "[0, 1)", 2), "eps": within(eps, "[0, inf)")}
+    # A maximum keeps every error that rounds up, in itself or in what it is the maximum of.
+    bits = {"exp_avg_sq": 16, "max_exp_avg_sq": 16} if amsgrad else {}
+    return per_tensor("scale_by_adam", update, init, min_state_bits=bits, **ranges)
 
 
 @factory
@@ -166,6 +169,7 @@ def stable_adamw(
     decouple_lr: bool = False,
     max_lr: float | None = None,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """AdamW that lowers a tensor's rate while its second moment lags: `p -= lr * u / max(1, rms(g / sqrt(v_hat)))`.
@@ -182,6 +186,7 @@ def stable_adamw(
     if decouple_lr and max_lr is None:
         max_lr = lr.peak if isinstance(lr, Schedule) else lr.clone() if isinstance(lr, Tensor) else lr  # type: ignore[assignment]
     return chain(
+        *ascending(maximize),
         with_state_dtype(scale_by_adam(betas, eps, offer_rms=True), state_dtype),
         add_decayed_weights(weight_decay, max_lr=max_lr if decouple_lr else None),
         clip_by_update_rms(),

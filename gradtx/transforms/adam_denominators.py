@@ -1,6 +1,7 @@
 """Variants of Adam that divide by something else: AdaBelief, Yogi, ADOPT and Adam-atan2."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,7 +127,11 @@ def scale_by_adam_atan2(
         root = safe_sqrt(new["exp_avg_sq"]) * (b * debiasing(betas[1], new["step"]).sqrt())
         return Output(a * torch.atan2(new["exp_avg"] * debiasing(betas[0], new["step"]), root), new)
 
-    ranges = {"betas": within(betas, "[0, 1)", 2), "a": within(a, "(0, inf)"), "b": within(b, "(0, inf)")}
+    ranges: dict[str, Any] = {
+        "betas": within(betas, "[0, 1)", 2),
+        "a": within(a, "(0, inf)"),
+        "b": within(b, "(0, inf)"),
+    }
     return per_tensor("scale_by_adam_atan2", update, init, **ranges)
 
 
@@ -137,6 +142,7 @@ def adabelief(
     eps: Hyperparameter = 1e-16,
     weight_decay: Hyperparameter = 0.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """AdaBelief: `p -= lr * (scale_by_belief(g) + weight_decay * p)`.
@@ -147,7 +153,7 @@ def adabelief(
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
     tensor([-0.1111,  0.1111])
     """
-    return descend(scale_by_belief(betas, eps), lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(scale_by_belief(betas, eps), lr, weight_decay, True, maximize, state_dtype)
 
 
 @factory
@@ -158,6 +164,7 @@ def yogi(
     weight_decay: Hyperparameter = 0.0,
     initial_accumulator_value: float = 1e-6,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Yogi: `p -= lr * (scale_by_yogi(g) + weight_decay * p)`.
@@ -169,7 +176,7 @@ def yogi(
     tensor([-0.1000,  0.1000])
     """
     rule = scale_by_yogi(betas, eps, initial_accumulator_value)
-    return descend(rule, lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(rule, lr, weight_decay, True, maximize, state_dtype)
 
 
 @factory
@@ -180,6 +187,7 @@ def adopt(
     weight_decay: Hyperparameter = 0.0,
     decoupled_weight_decay: bool = False,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """ADOPT: `p -= lr * scale_by_adopt(g)`, which converges with any `beta2`.
@@ -191,7 +199,7 @@ def adopt(
     >>> tx(state, g, p)[0]
     tensor([-0.0100,  0.0100])
     """
-    return descend(scale_by_adopt(betas, eps), lr, weight_decay, decoupled_weight_decay, state_dtype=state_dtype)
+    return descend(scale_by_adopt(betas, eps), lr, weight_decay, decoupled_weight_decay, maximize, state_dtype)
 
 
 @factory
@@ -202,6 +210,7 @@ def adam_atan2(
     a: Hyperparameter = 4 / math.pi,
     b: Hyperparameter = 1.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Adam-atan2: `p -= lr * (a * atan2(m_hat, b * sqrt(v_hat)) + weight_decay * p)`.
@@ -212,4 +221,4 @@ def adam_atan2(
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
     tensor([-0.1000,  0.1000])
     """
-    return descend(scale_by_adam_atan2(betas, a, b), lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(scale_by_adam_atan2(betas, a, b), lr, weight_decay, True, maximize, state_dtype)

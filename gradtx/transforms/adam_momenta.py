@@ -16,7 +16,7 @@ from gradtx.core import (
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
 from gradtx.transforms.adam import Betas
-from gradtx.transforms.descending import descend
+from gradtx.transforms.descending import ascending, descend
 from gradtx.transforms.moments import (
     adam_moments,
     average,
@@ -63,6 +63,7 @@ def scale_by_ademamix(
         "scale_by_ademamix",
         update,
         init,
+        min_state_bits={"exp_avg_slow": 16},  # Its rounding errors take 10,000 steps to fade.
         betas=within(betas, "[0, 1)", 3),
         eps=within(eps, "[0, inf)"),
         alpha=within(alpha, "[0, inf)"),
@@ -107,6 +108,7 @@ def ademamix(
     weight_decay: Hyperparameter = 0.0,
     warmup_steps: int = 0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """AdEMAMix: `p -= lr * (scale_by_ademamix(g) + weight_decay * p)`. The paper warms up over the whole run.
@@ -118,7 +120,7 @@ def ademamix(
     tensor([-0.1001,  0.1000])
     """
     rule = scale_by_ademamix(betas, alpha, eps, warmup_steps)
-    return descend(rule, lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(rule, lr, weight_decay, True, maximize, state_dtype)
 
 
 @factory
@@ -129,6 +131,7 @@ def adan(
     weight_decay: Hyperparameter = 0.0,
     proximal: bool = True,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Adan: `p = (p - lr * scale_by_adan(g)) / (1 + lr * weight_decay)`. Unless `proximal`, the decay is AdamW's.
@@ -140,4 +143,5 @@ def adan(
     tensor([-0.1000,  0.1000])
     """
     decay = add_decayed_weights(weight_decay, after_lr=True, proximal=proximal)
-    return chain(with_state_dtype(scale_by_adan(betas, eps), state_dtype), scale_by_lr(lr), decay)
+    rule = with_state_dtype(scale_by_adan(betas, eps), state_dtype)
+    return chain(*ascending(maximize), rule, scale_by_lr(lr), decay)

@@ -30,4 +30,11 @@ def average_weights(decay: Hyperparameter = 0.999) -> Transform:
     def averaged(state: Entries, param: Tensor) -> Tensor:
         return torch.where(state["has_average"], state["average"], param)
 
-    return stage("average_weights", follow, init=init, eval_weights=averaged, decay=within(decay, "[0, 1)"))
+    return stage(
+        "average_weights",
+        follow,
+        init=init,
+        eval_weights=averaged,
+        min_state_bits={"average": 32},  # A step changes it by far less than a 16-bit rounding does.
+        decay=within(decay, "[0, 1)"),
+    )

@@ -1,5 +1,7 @@
 """CAME: Adafactor with a momentum that is scaled by how well it predicts the updates."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -48,7 +50,7 @@ def scale_by_confidence(
         direction, factors = over_factored_rms(first, grad - first, state, "exp_avg_res", 1 - beta3, confidence_eps)
         return Output(direction, {"exp_avg": first} | factors)
 
-    betas = {"beta1": within(beta1, "[0, 1)"), "beta3": within(beta3, "[0, 1)")}
+    betas: dict[str, Any] = {"beta1": within(beta1, "[0, 1)"), "beta3": within(beta3, "[0, 1)")}
     return per_tensor("scale_by_confidence", update, init, **betas, confidence_eps=within(confidence_eps, "[0, inf)"))
 
 
@@ -60,6 +62,7 @@ def came(
     clip_threshold: Hyperparameter = 1.0,
     weight_decay: Hyperparameter = 0.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """CAME: `p -= lr * (scale_by_confidence(u) + weight_decay * p)`, where `u` is Adafactor's clipped direction.
@@ -76,4 +79,4 @@ def came(
     HyperparameterSpec("eps", within(eps, "[0, inf)", 2))
     adafactors = scale_by_factored_rms(eps=eps[0], beta2=betas[1]), clip_by_block_rms(clip_threshold)
     rule = chain(*adafactors, scale_by_confidence(betas[0], betas[2], eps[1]))
-    return descend(rule, lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(rule, lr, weight_decay, True, maximize, state_dtype)

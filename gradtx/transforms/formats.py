@@ -94,4 +94,5 @@ def _widened(stored: Tensor) -> Tensor:
 
 BFLOAT16 = Codec(to_bfloat16, _widened)
 INT8 = _FourthRoots(_to_roots, _from_roots)
+INT8._wider = BFLOAT16
 INT8_FRACTION = _FixedPoint(_to_fixed_point, _from_fixed_point)

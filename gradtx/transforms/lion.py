@@ -52,6 +52,7 @@ def lion(
     weight_decay: Hyperparameter = 0.0,
     record_cosine: bool = False,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Lion, as in OLMo: `p -= lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)`.
@@ -62,4 +63,4 @@ def lion(
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
     tensor([-0.1000,  0.1000])
     """
-    return descend(scale_by_lion(betas, record_cosine), lr, weight_decay, True, state_dtype=state_dtype)
+    return descend(scale_by_lion(betas, record_cosine), lr, weight_decay, True, maximize, state_dtype)

@@ -24,6 +24,11 @@ def mask_zero_grads() -> Transform:
     return per_tensor("mask_zero_grads", mask)
 
 
+@each_tensor(gate="tensor")
+def close_gate(state: Entries, grad: Tensor, param: Tensor) -> Output:
+    return Output(open=torch.zeros((), dtype=torch.bool, device=grad.device))
+
+
 @factory
 def freeze() -> Transform:
     """Leave every parameter alone, as if it had no gradient. It is meant for a branch of `partition`.
@@ -32,9 +37,4 @@ def freeze() -> Transform:
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
     tensor([-0., -0.])
     """
-
-    @each_tensor(gate="tensor")
-    def close(state: Entries, grad: Tensor, param: Tensor) -> Output:
-        return Output(open=torch.zeros((), dtype=torch.bool, device=grad.device))
-
-    return per_tensor("freeze", close)
+    return per_tensor("freeze", close_gate)

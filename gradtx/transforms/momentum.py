@@ -1,5 +1,7 @@
 """Momentum, and SGD."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,7 +48,7 @@ def trace(
         new["momentum_buffer"] = buffer if average else torch.where(momentum == 0, old, buffer)
         return Output(momentum * buffer + fresh if nesterov else buffer, new)
 
-    damped = {"dampening": within(dampening, "[0, 1]")} if is_damped else {}
+    damped: dict[str, Any] = {"dampening": within(dampening, "[0, 1]")} if is_damped else {}
     tx = per_tensor("trace", update, init, momentum=within(momentum, "[0, 1]"), **damped)
     return with_settings(tx, nesterov=nesterov, average=average)
 

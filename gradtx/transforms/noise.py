@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def add_noise(eta: Hyperparameter = 0.01, gamma: Hyperparameter = 0.55, seed: in
             key = key + along
         return Output(grad + (eta / widen(step) ** gamma).sqrt() * _normal(_mixed(key), grad.dtype), {"step": step})
 
-    ranges = {"eta": within(eta, "[0, inf)"), "gamma": within(gamma, "[0, inf)")}
+    ranges: dict[str, Any] = {"eta": within(eta, "[0, inf)"), "gamma": within(gamma, "[0, inf)")}
     return per_tensor("add_noise", update, init, **ranges)
 
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory, map_stages, per_tensor
-from gradtx.core.codecs import rounding_noise
+from gradtx.core.codecs import first_count, rounding_noise
 from gradtx.core.stages import Remainder
 from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, to_bfloat16
 
 CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8}
 TIMES_ROUNDED = "times_rounded"
 _EXPONENT = 0x7F800000  # Of a float32.
+_LEAST_EXPONENT = -100  # Nearer to zero, bfloat16's gaps are denormal: slow, and with no reciprocal.
 
 
 @factory
@@ -35,8 +36,9 @@ def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
 def stochastic_round() -> Transform:
     """Round each 16-bit parameter up or down at random, so that it moves by its update on average.
 
-    It goes last in a chain, in place of `kahan()`, and keeps only a count. The noise is a function of that count and
-    of the element's position, so replicas stay equal and a resume is exact. Gupta et al. 2015, arXiv:1502.02551.
+    It goes last in a chain, in place of `kahan()`, and keeps only a count. The noise is a function of that count, of
+    the parameter's name and of the element's position, so replicas stay equal and a resume is exact.
+    Gupta et al. 2015, arXiv:1502.02551.
 
     >>> tx, params = gx.stochastic_round(), torch.ones(1000, dtype=torch.bfloat16)
     >>> updates, _ = tx(tx.init(params), torch.full_like(params, 0.002), params)
@@ -44,8 +46,9 @@ def stochastic_round() -> Transform:
     1.002
     """
 
-    def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
-        return {TIMES_ROUNDED: param.new_zeros((), dtype=torch.int64)} if stored_dtype.itemsize == 2 else {}
+    def init(param: Tensor, *, stored_dtype: torch.dtype, param_name: str) -> Entries:
+        count = param.new_full((), first_count(param_name), dtype=torch.int64)
+        return {TIMES_ROUNDED: count} if stored_dtype.itemsize == 2 else {}
 
     @each_tensor(final=True)
     def update(state: Entries, grad: Tensor, param: Tensor, *, stored_dtype: torch.dtype) -> Output:
@@ -101,7 +104,8 @@ def _carrying(in_last_places: bool) -> Transform:
             return Output()
         remainder = LOW_BITS if LOW_BITS.entry in state else COMPENSATION
         wanted = grad + remainder.read(state[remainder.entry], param, stored_dtype)
-        rounded = _to_nearest(param + wanted, stored_dtype)
+        # With no update a weight stays, even if the remainder is left from another that the user has since replaced.
+        rounded = torch.where(grad == 0, param, _to_nearest(param + wanted, stored_dtype))
         applied = rounded - param
         return Output(applied, {remainder.entry: remainder.write(wanted - applied, rounded, stored_dtype)})
 
@@ -136,8 +140,7 @@ def _to_float16(value: Tensor, noise: Tensor) -> Tensor:
 def _last_place_bits(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Of the float32 gap from a weight to the next larger one that `dtype` has."""
     info = torch.finfo(dtype)
-    # Next to zero, bfloat16's gaps are denormal: slow, and with no reciprocal.
-    least = (127 + max(round(math.log2(info.tiny)), -100)) << 23
+    least = (127 + max(round(math.log2(info.tiny)), _LEAST_EXPONENT)) << 23
     return (weight.float().view(torch.int32) & _EXPONENT).clamp(min=least) + (round(math.log2(info.eps)) << 23)
 
 
@@ -159,5 +162,11 @@ def _unless_stale(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(value.abs() <= 0.51 * _last_place_bits(weight, dtype).view(torch.float32), value, 0.0)
 
 
+def _from_low_bits(places: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A bfloat16 weight next to zero has finer gaps than its low bits count in, so any that it has are stale."""
+    value = _from_last_places(places, weight, dtype)
+    return torch.where(weight.abs() < 2.0**_LEAST_EXPONENT, 0.0, value) if dtype == torch.bfloat16 else value
+
+
 COMPENSATION = Remainder("compensation", _unless_stale, _as_it_is)
-LOW_BITS = Remainder("low_bits", _from_last_places, _to_last_places)
+LOW_BITS = Remainder("low_bits", _from_low_bits, _to_last_places)

@@ -21,6 +21,7 @@ from gradtx.core import (
 from gradtx.core.hyperparameters import HyperparameterSpec, Interval
 from gradtx.core.numerics import widen
 from gradtx.transforms.adam import Betas
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.moments import (
     adam_moments,
     debiasing,
@@ -46,8 +47,6 @@ def scale_by_prodigy(
 
     `d` estimates the distance to the solution. It grows to `d_coef * r / |s|_1`, where `r` and `s` are decaying sums
     of `<g, p0 - p>` and of `g`, over all tensors and ranks. It is the metric `prodigy_d`.
-    `p` is the stored weight, so in 16 bits `d` grows only once some weights have moved by a last place. If none lies
-    near zero, raise `d0`.
     Mishchenko and Defazio 2023, arXiv:2306.06101.
 
     Args:
@@ -154,6 +153,7 @@ def prodigy(
     d_coef: Hyperparameter = 1.0,
     growth_rate: Hyperparameter = math.inf,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Prodigy, as in `prodigyopt`: `p -= lr * d * (m / (sqrt(v) + d * eps) + weight_decay * p)`.
@@ -166,4 +166,4 @@ def prodigy(
     """
     rule = scale_by_prodigy(lr, betas, beta3, eps, use_bias_correction, safeguard_warmup, d0, d_coef, growth_rate)
     rule, decay = with_state_dtype(rule, state_dtype), add_decayed_weights(weight_decay, after_lr=decouple)
-    return chain(rule, decay) if decouple else chain(decay, rule)
+    return chain(*ascending(maximize), *((rule, decay) if decouple else (decay, rule)))

@@ -1,5 +1,7 @@
 """Rprop, which gives each element a step size of its own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -54,7 +56,7 @@ def scale_by_rprop(lr: Hyperparameter = 1e-2, etas: Betas = (0.5, 1.2), step_siz
         size, kept = size.clamp(*step_sizes), torch.where(agreement < 0, 0.0, grad)
         return Output(-sign(kept) * size, {"step": state["step"] + 1, "prev": kept, "step_size": size}, {"rate": -rate})
 
-    pairs = {"etas": within(etas, "(0, inf)", 2), "step_sizes": within(step_sizes, "[0, inf]", 2)}
+    pairs: dict[str, Any] = {"etas": within(etas, "(0, inf)", 2), "step_sizes": within(step_sizes, "[0, inf]", 2)}
     tx = per_tensor("scale_by_rprop", update, init, lr=within(lr, "[0, inf)"), **pairs)
     if isinstance(etas[0], int | float) and isinstance(etas[1], int | float) and not etas[0] < 1 < etas[1]:
         raise ValueError(f"etas must lie on either side of 1, the smaller first, but are {etas!r}.")

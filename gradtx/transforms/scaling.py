@@ -3,6 +3,8 @@
 Each scaling stage offers `rate`: the product of the factors so far, with its sign.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -93,6 +95,6 @@ def add_decayed_weights(
         decayed, _ = update(state, grad, param, weight_decay=weight_decay * rate, **factors)
         return decayed * (1 / (1 + weight_decay * rate.abs())) if proximal else decayed, state
 
-    factors = {} if max_lr is None else {"max_lr": within(max_lr, "(0, inf)")}
+    factors: dict[str, Any] = {} if max_lr is None else {"max_lr": within(max_lr, "(0, inf)")}
     rule = update_after_lr if after_lr else update
     return per_tensor("add_decayed_weights", rule, None, weight_decay=within(weight_decay, "[0, inf)"), **factors)

@@ -19,6 +19,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
 from gradtx.transforms.adam import Betas, scale_by_rms
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.moments import average_square, denominator, rectification, zero_moments, zero_step
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights
@@ -80,6 +81,7 @@ def schedule_free(
         each_tensor(final=True, metrics=["applied_lr"])(update_rectified if rectified else update),
         init=init,
         eval_weights=averaged,
+        min_state_bits={"z_offset": 16},  # It is a running sum, whose rounding errors hardly fade.
         lr=within(lr, "[0, inf)"),
         beta1=within(beta1, "(0, 1)"),
         r=within(r, "[0, inf)"),
@@ -97,6 +99,7 @@ def schedule_free_adamw(
     r: Hyperparameter = 0.0,
     weight_lr_power: Hyperparameter = 2.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Schedule-free AdamW: `z -= lr * (g / (sqrt(v_hat) + eps) + weight_decay * p)`, in `schedule_free`.
@@ -109,6 +112,7 @@ def schedule_free_adamw(
     """
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     tx = chain(
+        *ascending(maximize),
         scale_by_rms(betas[1], eps),
         add_decayed_weights(weight_decay),
         schedule_free(lr, betas[0], warmup_steps, r, weight_lr_power),
@@ -155,6 +159,7 @@ def schedule_free_sgd(
     r: Hyperparameter = 0.0,
     weight_lr_power: Hyperparameter = 2.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Schedule-free SGD: `z -= lr * (g + weight_decay * p)`, in `schedule_free`.
@@ -167,7 +172,7 @@ def schedule_free_sgd(
     """
     HyperparameterSpec("momentum", within(momentum, "(0, 1)"))  # Refuses it under the name that the caller used.
     rule = with_state_dtype(schedule_free(lr, momentum, warmup_steps, r, weight_lr_power), state_dtype)
-    return chain(add_decayed_weights(weight_decay), rule)
+    return chain(*ascending(maximize), add_decayed_weights(weight_decay), rule)
 
 
 @factory
@@ -180,6 +185,7 @@ def schedule_free_radam(
     weight_lr_power: Hyperparameter = 2.0,
     silent_sgd_phase: bool = True,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Schedule-free RAdam: `z -= lr * r * g / (sqrt(v_hat) + eps)`, with RAdam's factor `r` in place of a warm-up.
@@ -192,6 +198,7 @@ def schedule_free_radam(
     """
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     tx = chain(
+        *ascending(maximize),
         scale_by_rectified_rms(betas[1], eps, silent_sgd_phase),
         add_decayed_weights(weight_decay),
         schedule_free(lr, betas[0], 0, r, weight_lr_power, rectified=True),

@@ -1,5 +1,7 @@
 """The trust ratio, and the optimizers for large batches that use it: LAMB and LARS."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from gradtx.core import (
     within,
 )
 from gradtx.transforms.adam import Betas, scale_by_adam
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scaled
@@ -53,9 +56,8 @@ def scale_by_trust_ratio(
         return scaled(grad, torch.where(is_zero, 1.0, ratio.clamp(max=torch.finfo(grad.dtype).max)), rate)
 
     given = {"min_norm": min_norm, "trust_coefficient": trust_coefficient, "trust_eps": eps}
-    return per_tensor(
-        "scale_by_trust_ratio", update, None, **{name: within(each, "[0, inf)") for name, each in given.items()}
-    )
+    ranges: dict[str, Any] = {name: within(each, "[0, inf)") for name, each in given.items()}
+    return per_tensor("scale_by_trust_ratio", update, **ranges)
 
 
 @factory
@@ -65,6 +67,7 @@ def lamb(
     eps: Hyperparameter = 1e-6,
     weight_decay: Hyperparameter = 0.0,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """LAMB: `p -= lr * norm(p) * u / norm(u)`, where `u` is AdamW's direction with its decay.
@@ -76,7 +79,9 @@ def lamb(
     tensor([-0.1000,  0.1000])
     """
     moments = with_state_dtype(scale_by_adam(betas, eps), state_dtype)
-    return chain(moments, add_decayed_weights(weight_decay), scale_by_trust_ratio(), scale_by_lr(lr))
+    return chain(
+        *ascending(maximize), moments, add_decayed_weights(weight_decay), scale_by_trust_ratio(), scale_by_lr(lr)
+    )
 
 
 @factory
@@ -88,6 +93,7 @@ def lars(
     eps: Hyperparameter = 0.0,
     nesterov: bool = False,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """LARS: `b = momentum * b + lr * trust_coefficient * norm(p) * u / norm(u)`, and `p -= b`.
@@ -102,4 +108,5 @@ def lars(
     trust, buffer = scale_by_trust_ratio(0.0, trust_coefficient, eps), trace(momentum, nesterov)
     # This buffer holds steps, not gradients, so it must not pass for SGD's when a checkpoint is loaded.
     buffer = map_stages(buffer, lambda stage: stage.replace(name="trace_steps"))
-    return chain(add_decayed_weights(weight_decay), trust, scale_by_lr(lr), with_state_dtype(buffer, state_dtype))
+    buffer = with_state_dtype(buffer, state_dtype)
+    return chain(*ascending(maximize), add_decayed_weights(weight_decay), trust, scale_by_lr(lr), buffer)

@@ -64,14 +64,13 @@ def is_in_nested_backward() -> bool:
     return False
 
 
-def has_reentrant_checkpoint(loss: Tensor) -> bool:
+def count_reentrant_checkpoints(loss: Tensor) -> int:
     """The other kind of checkpoint leaves no node in the graph."""
     seen: set[Any] = set()
     pending: list[Any] = [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction) and "Checkpoint" in type(node).__name__:
-                return True
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-    return False
+    custom = (node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction))
+    return sum("Checkpoint" in type(node).__name__ for node in custom)

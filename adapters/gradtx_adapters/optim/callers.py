@@ -5,26 +5,47 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.core.resolving import ResolvedChain
-from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 from gradtx.torch_internals import has_scaled
 
 
-def check_zero_redundancy(resolved: ResolvedChain, shard_group: dist.ProcessGroup | None, split_into: int) -> None:
-    if not any(_frames_of("torch.distributed.optim.zero_redundancy_optimizer")):
-        return
-    if shard_group is None and resolved.has_totals and dist.get_world_size() > 1:
-        raise ValueError(f"ZeroRedundancyOptimizer gives each rank some of the parameters, {NEEDS_SHARD_GROUP}.")
-    if split_into > 1:
-        raise ValueError(
-            "ZeroRedundancyOptimizer must keep its param groups, but partition splits one. Pass one for each branch."
-        )
+class Flattening(NamedTuple):
+    """How DeepSpeed steps its flat copies of the param groups."""
+
+    calls: int  # Of `step()`, in one of its own steps.
+    is_sharded: bool
+
+
+# Where each of its wrappers lists the flat tensors, with whether each has a call, and whether it is a shard.
+_FLAT_TENSORS = {
+    "single_partition_of_fp32_groups": (True, True),  # ZeRO 1 and 2
+    "fp32_partitioned_groups_flat": (True, True),  # ZeRO 3
+    "fp32_groups_flat_partition": (False, True),  # BF16_Optimizer
+    "fp32_groups_flat": (False, False),  # FP16_Optimizer
+}
+
+
+def deepspeed_flattening() -> Flattening | None:
+    """None unless one of DeepSpeed's wrappers is calling."""
+    frame = inspect.currentframe() if "deepspeed" in sys.modules else None
+    while frame:
+        if str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime."):
+            attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+            for name, (has_calls, is_sharded) in _FLAT_TENSORS.items():
+                if flat := attributes.get(name):
+                    return Flattening(len(flat) if has_calls else 1, is_sharded)
+        frame = frame.f_back
+    return None
+
+
+def zero_redundancy_groups() -> list[dict[str, Any]] | None:
+    """The param groups, with all ranks' parameters, of a `ZeroRedundancyOptimizer` that is calling."""
+    frame = next(_frames_of("torch.distributed.optim.zero_redundancy_optimizer"), None)
+    return None if frame is None else list(getattr(frame.f_locals.get("self"), "param_groups", ()))
 
 
 def is_being_prepared() -> bool:

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -12,13 +10,14 @@ from torch import Tensor
 from gradtx.core.placing import PlacedStage
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.sharding import is_dtensor
+from gradtx_adapters.optim import clocks
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.callers import is_for_distributed_checkpoint
 from gradtx_adapters.optim.converting import Converter
 from gradtx_adapters.optim.entries import EntryMaker
-from gradtx_adapters.optim.groups import OWN_KEY, Group
+from gradtx_adapters.optim.groups import OWN_KEY, Group, plain_containers
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
-from gradtx_adapters.optim.tracking import Trained
+from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
 
 FORMAT = 1
 
@@ -52,32 +51,44 @@ def hidden_defaults(resolved: ResolvedChain) -> dict[str, Any]:
 
 def detached(state_dict: dict[str, Any]) -> dict[str, Any]:
     """The same tensors, as torch gives them, in containers that the optimizer does not use."""
-    groups = [{key: _containers(value) for key, value in group.items()} for group in state_dict["param_groups"]]
-    return {**state_dict, "state": _containers(state_dict["state"]), "param_groups": groups}
+    groups = [{key: plain_containers(value) for key, value in group.items()} for group in state_dict["param_groups"]]
+    for group in groups:
+        if len(group.get("param_names", group["params"])) != len(group["params"]):
+            del group["param_names"]  # DeepSpeed has put one flat tensor in the place of the named ones.
+    return {**state_dict, "state": plain_containers(state_dict["state"]), "param_groups": groups}
 
 
-def portable(state_dict: dict[str, Any], maker: EntryMaker, trained: list[Trained], groups: list[Group]) -> None:
-    """Change a detached `state_dict()` so that any number of ranks can load it."""
+def portable(
+    state_dict: dict[str, Any], tracker: ParamTracker, trained: list[Trained], holdings: Holdings
+) -> dict[str, Any]:
+    """Change a detached `state_dict()` so that any number of ranks can load it. Give what its header must add."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    key_of, state = dict(zip(param_groups.parameters(groups), keys, strict=False)), state_dict["state"]
-    for name, route, _, param in trained:
-        if is_dtensor(param) and (key := key_of.get(param)) in state:
-            state[key] = Converter(maker.kept(name, route, param), name, param).for_any_shards(state[key])
+    key_of, state = dict(zip(param_groups.parameters(holdings.groups), keys, strict=False)), state_dict["state"]
+    behind, widened = {}, dict[str, None]()
+    for name, route, _, param in (each for each in trained if key_of.get(each.param) in state):
+        key, kept = key_of[param], tracker.maker.kept(name, route, param)
+        if is_dtensor(param):
+            state[key] = Converter(kept, name, param).for_any_shards(state[key])
+        if own := clocks.take_out(state[key], clocks.counters(tracker.resolved, kept), holdings.shared):
+            behind[name] = own
+        widened |= dict.fromkeys(entry for entry, each in kept.items() if each.spec.widened)
+    return {"behind": behind, "widened": list(widened)}
 
 
-def describe(state_dict: dict[str, Any], resolved: ResolvedChain, maker: EntryMaker, run: dict[str, Any]) -> None:
+def describe(state_dict: dict[str, Any], resolved: ResolvedChain, maker: EntryMaker, told: dict[str, Any]) -> None:
     """Add to a detached `state_dict()` what its header knows only now."""
     states = [entries for entries in state_dict["state"].values() if isinstance(entries, dict)]
     keys = dict.fromkeys(key for entries in states for key in entries if isinstance(key, str))
     foreign = [key for key in maker.foreign_keys(keys) if key != TRAIN_WEIGHTS]
     added: dict[str, Any] = {
-        "run": run,
+        **told,
         "defaults": hidden_defaults(resolved),
         "entries": list(keys),
         "foreign": foreign,
     }
     added |= {"int8": count} if (count := count_int8(state_dict["state"])) else {}
     for header in (group[OWN_KEY] for group in state_dict["param_groups"] if OWN_KEY in group):
+        header["with_state"] = sum(map(bool, states))
         header["chain"] = json.dumps(json.loads(header["chain"]) | added)
     first, *others = state_dict["param_groups"]
     filled = next((group for group in others if group["params"]), None)
@@ -99,15 +110,3 @@ def stateless(groups: list[Group]) -> dict[str, Any]:
 def count_int8(state: dict[Any, Any]) -> int:
     entries = (entry for entries in state.values() if isinstance(entries, dict) for entry in entries.values())
     return sum(isinstance(entry, Tensor) and entry.dtype == torch.int8 for entry in entries)
-
-
-def _containers(value: Any) -> Any:
-    """In the plain types that load under `weights_only`. Config libraries and numpy have their own."""
-    if isinstance(value, Mapping):
-        return {key: _containers(each) for key, each in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes | torch.Size):
-        items = [_containers(each) for each in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return int(value) if isinstance(value, Integral) else float(value)
-    return value

@@ -1,5 +1,6 @@
 """Brings one parameter's state from the dtypes in which a checkpoint has it into those of this chain."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.codecs import NOISE_COUNT, extra_name
+from gradtx.core.migration import from_narrowest
 from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage
 from gradtx.core.rules import Entries
@@ -32,7 +34,8 @@ class Converter:
         """Blocks that depend on the sharding are saved decoded, in float32. The same shards get their codes back."""
         saved = dict(state)
         for key, scale in (pair for placed in self._cut_stages() for pair in self._scale_keys(placed).items()):
-            saved[key] = _from_blocks(saved[key], saved.pop(scale))
+            scales = saved.pop(scale)
+            saved[key] = saved[key] if self._kept[key].spec.widened else _from_blocks(saved[key], scales)
         return saved
 
     def for_these_shards(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -45,6 +48,33 @@ class Converter:
                 loaded |= self.encoded(placed, values) | {keys[NOISE_COUNT]: saved[keys[NOISE_COUNT]]}
         return loaded
 
+    def widened(self, saved: dict[str, Any], were_widened: Collection[str], is_distributed: bool) -> dict[str, Any]:
+        """Decode the entries that were saved before they had `min_state_bits`, and store them wider.
+
+        A distributed checkpoint has already copied their codes into this optimizer's wider tensors.
+        """
+        loaded = dict(saved)
+        for key, own in self._kept.items():
+            if not own.spec.widened or not isinstance(entry := saved.get(key), Tensor):
+                continue
+            keys, coding = kept_by(own.placed, self._kept)
+            extras = {each: keys[each] for each in (extra_name(own.name, each) for each in own.spec.idle_extras)}
+            is_copied = key not in were_widened and (bool(extras) or is_distributed)
+            if not (entry.dtype == own.spec.narrowest or is_copied) or not saved.keys() >= set(extras.values()):
+                continue
+            codes = self._take(dict(saved), key, self._param.shape).to(own.spec.narrowest)
+            if coding.in_blocks:
+                value = self._value(saved | {key: codes}, key, *extras.values())
+            else:
+                stored = {name: saved[at] for name, at in extras.items()} | {own.name: codes}
+                value = from_narrowest(coding, own.name, stored, working_dtype(self._param.dtype))
+            loaded |= {
+                at: each
+                for at, each in self.encoded(own.placed, {own.name: value}).items()
+                if at in (key, *extras.values())
+            }
+        return loaded
+
     def in_these_dtypes(self, saved: dict[str, Any]) -> dict[str, Any]:
         """What it cannot account for stays as it is, for the checks that follow."""
         left, loaded = dict(saved), dict[str, Any]()
@@ -55,7 +85,7 @@ class Converter:
                 if placed.stage.remainders:
                     values |= self._remainder(left, placed, name)
                 elif key and spec.is_elementwise and (spec.is_encoded or spec.dtype.is_floating_point):
-                    extras = [extra_name(name, each) for each in spec.extras]
+                    extras = [extra_name(name, each) for each in spec.extras or spec.idle_extras]
                     if coding.codec in (None, *precision.CODECS.values()) or _is_float(left[key], spec.dtype):
                         values[name] = self._value(left, key, _key_in(left, placed, extra_name(name, SCALE)))
                     else:  # A user's codec has stored it.
@@ -86,7 +116,11 @@ class Converter:
 
     def _scale_keys(self, placed: PlacedStage) -> dict[str, str]:
         keys, coding = kept_by(placed, self._kept)
-        return {keys[name]: keys[extra_name(name, SCALE)] for name, spec in coding.specs.items() if spec.is_encoded}
+        return {
+            keys[name]: keys[extra_name(name, SCALE)]
+            for name, spec in coding.specs.items()
+            if spec.is_encoded or spec.widened
+        }
 
     def _value(self, saved: dict[str, Any], key: str, scale: str | None) -> Tensor:
         """Take an element-wise entry out of `saved`, decoded."""
@@ -95,6 +129,7 @@ class Converter:
             entry = _from_blocks(
                 entry, self._take(saved, scale or extra_name(key, SCALE), shape_of_blocks(entry.shape))
             )
+        saved.pop(scale or "", None)  # A widened entry has scales too, which mean nothing.
         return entry.to(working_dtype(self._param.dtype))
 
     def _remainder(self, saved: dict[str, Any], placed: PlacedStage, name: str) -> Entries:

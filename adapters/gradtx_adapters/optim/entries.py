@@ -1,15 +1,16 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.core.blocks import shape_of_blocks
-from gradtx.core.codecs import extra_name
+from gradtx.core.codecs import NOISE_COUNT, extra_name
 from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.migration import holds_values
+from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.reporting import initial_counts
 from gradtx.core.resolving import CHAIN, ResolvedChain
@@ -26,6 +27,7 @@ class KeptEntry(NamedTuple):
     name: str
     shape: torch.Size
     spec: EntrySpec
+    strides: tuple[int, ...]  # Of the initial entry. A matmul's rounding depends on them.
 
 
 def keys_of(entries: Sequence[tuple[PlacedStage, str]]) -> list[str]:
@@ -35,31 +37,52 @@ def keys_of(entries: Sequence[tuple[PlacedStage, str]]) -> list[str]:
 
 
 class EntryMaker:
-    def __init__(self, resolved: ResolvedChain) -> None:
-        self._resolved = resolved
+    def __init__(self, resolved: ResolvedChain, added_rounding: str | None = None) -> None:
+        """`added_rounding` names the stage that rounds only those parameters that no other stage does."""
+        self._resolved, self._added_rounding = resolved, added_rounding
         self._kept: dict[object, dict[str, KeptEntry]] = {}
+        self._needless: dict[object, set[str]] = {}
         self._keys: set[str] = set()  # All that it has made. Wrappers keep entries of their own beside them.
+        self._reads_names = any(placed.stage.reads_name for placed in resolved.stages)
 
     def kept(self, name: str, route: Route, param: Tensor) -> dict[str, KeptEntry]:
-        if _kind(name, route, param) not in self._kept:
+        if (kind := self._kind(name, route, param)) not in self._kept:
             self.fresh(name, route, param)
-        return self._kept[_kind(name, route, param)]
+        return self._kept[kind]
+
+    def needless_keys(self, name: str, route: Route, param: Tensor) -> set[str]:
+        """Of the added rounding, where another stage rounds. Format 1 may have them, with nothing but zeros."""
+        self.kept(name, route, param)
+        return self._needless[self._kind(name, route, param)]
 
     def fresh(self, name: str, route: Route, param: Tensor) -> Entries:
         """The initial state."""
         require_memory(param, f"The parameter {name!r}")
-        real = as_real(param.detach())
+        real, stages = as_real(param.detach()), self._resolved.stages_on(route)
+        needless = self._added_rounding if sum(placed.stage.rounds_weights for placed in stages) > 1 else None
         made = []
-        for placed in self._resolved.stages_on(route):
-            initial = placed.stage.initial_entries(name, real, partial(encode_like, name=name))
-            specs = placed.stage.describe(real, initial)
-            made += [(KeptEntry(placed, entry, each.shape, specs[entry]), each) for entry, each in initial.items()]
-        kept, entries = {}, {}
-        for key, (own, tensor) in zip(keys_of([own[:2] for own, _ in made]), made, strict=True):
-            kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, param.device)
-        self._kept[_kind(name, route, param)] = kept
-        self._keys.update(kept)
+        for placed in stages:
+            # The needless entries still take part in choosing the keys, which distributed checkpoints go by.
+            like = torch.empty(real.shape, dtype=real.dtype, device="meta") if placed.name == needless else real
+            initial = placed.stage.initial_entries(name, like, encode_like)
+            specs = placed.stage.describe(like, initial, name)
+            made += [
+                (KeptEntry(placed, entry, each.shape, specs[entry], each.stride()), each)
+                for entry, each in initial.items()
+            ]
+        keys, kept, entries = keys_of([own[:2] for own, _ in made]), {}, {}
+        for key, (own, tensor) in zip(keys, made, strict=True):
+            if own.placed.name != needless:
+                kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, param.device)
+        kind = self._kind(name, route, param)
+        self._kept[kind], self._needless[kind] = kept, set(keys) - kept.keys()
+        self._keys.update(keys)
         return entries
+
+    def _kind(self, name: str, route: Route, param: Tensor) -> object:
+        """All that the layout of the state depends on."""
+        shard = (Shards.of(name, param), local(param).shape) if is_dtensor(param) else None
+        return route, param.shape, param.stride(), param.dtype, param.device.type, shard, self._reads_names and name
 
     def fill(self, name: str, route: Route, param: Tensor, state: dict[str, Any]) -> None:
         """Give `state` the entries that it lacks."""
@@ -78,6 +101,9 @@ class EntryMaker:
                 f"The state {key!r} of {name!r}",
                 "If the parameter changed shape, delete its state.",
             )
+        for key, own in kept.items():
+            if holds_values(own.spec, state[key]):
+                state |= _encoded_anew(own, state[key], kept, name, param)
         for key, own in kept.items():
             state[key] = fitted(state[key], own.spec, name, param, param.device if to_device else state[key].device)
         for key in (state.keys() & self._keys) - kept.keys():
@@ -124,14 +150,15 @@ def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: tor
 def encode_like(coding: Coding, entries: Entries, param: Tensor, name: str) -> Entries:
     """The stored form of a stage's entries. Blocks are those of this rank's shard of `param`."""
     shards = Shards.of(name, param)
-    if not shards or not coding.in_blocks:
-        return coding.encode_initial(entries, param)
-    parts = {key: local(shards.distribute(entry)) for key, entry in entries.items() if coding.specs[key].is_encoded}
-    stored = coding.encode_initial(entries | parts, local(param))
+    if not shards or coding.codec is None or not coding.codec._in_blocks:
+        return coding.encode_initial(entries, param, name)
+    coded = [key for key in entries if coding.specs[key].is_encoded or coding.specs[key].widened]
+    parts = {key: local(shards.distribute(entries[key])) for key in coded}
+    stored = coding.encode_initial(entries | parts, local(param), name)
     by_row = None if shards.cuts_rows or param.ndim < 2 else shards.of_entry(((0,), ()), shape_of_blocks(param.shape))
     for key in parts:
         stored[key] = shards.join(stored[key])
-        for extra in (extra_name(key, each) for each in coding.specs[key].extras):
+        for extra in (extra_name(key, each) for each in coding.specs[key].extras or coding.specs[key].idle_extras):
             stored[extra] = by_row.join(stored[extra]) if by_row else stored[extra]
     return stored
 
@@ -140,6 +167,14 @@ def kept_by(placed: PlacedStage, kept: dict[str, KeptEntry]) -> tuple[dict[str, 
     """The key of each of one stage's entries, and how they are stored."""
     keys = {own.name: key for key, own in kept.items() if own.placed is placed}
     return keys, Coding(placed.stage.codec, {name: kept[key].spec for name, key in keys.items()})
+
+
+def _encoded_anew(own: KeptEntry, value: Tensor, kept: dict[str, KeptEntry], name: str, param: Tensor) -> Entries:
+    """The codes and the extras, by key, of numbers that the user has put in an encoded entry's place."""
+    keys, coding = kept_by(own.placed, kept)
+    value = fitted(value, own.spec._replace(dtype=working_dtype(param.dtype.to_real())), name, param, param.device)
+    stored = encode_like(coding._replace(specs={own.name: own.spec}), {own.name: value}, as_real(param.detach()), name)
+    return {keys[entry]: tensor for entry, tensor in stored.items() if entry != NOISE_COUNT}
 
 
 def _writable(entry: Tensor) -> Tensor:
@@ -160,8 +195,3 @@ def _check(entry: Any, shape: torch.Size, description: str, advice: str) -> None
         )
         raise ValueError(f"{description} must be a dense tensor of shape {tuple(shape)}, but is {found}. {advice}")
     require_memory(entry, description)
-
-
-def _kind(name: str, route: Route, param: Tensor) -> object:
-    shard = (Shards.of(name, param), local(param).shape) if is_dtensor(param) else None
-    return route, param.shape, param.dtype, param.device.type, shard

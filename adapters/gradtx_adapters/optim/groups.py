@@ -1,14 +1,17 @@
 """Param groups: their parameters' names, their branches, and reading a step's numbers from them."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gradtx.core.hyperparameters import LR_MULTIPLIER, HyperparameterSpec, PlacedHyperparameter, Scalar, within
 from gradtx.core.placing import Route
 from gradtx.core.resolving import RATE, ResolvedChain
+from gradtx.transforms.precision import CODECS
 
 Group: TypeAlias = dict[str, Any]
 
@@ -33,9 +36,31 @@ def names(groups: list[Group]) -> list[str]:
     return given_names(groups) or [str(position) for position in range(len(parameters(groups)))]
 
 
+def plain_containers(value: Any) -> Any:
+    """In the plain types that load under `weights_only`. Config libraries and numpy have their own."""
+    if isinstance(value, Mapping):
+        return {key: plain_containers(each) for key, each in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | torch.Size):
+        items = [plain_containers(each) for each in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value
+
+
 def route_of(resolved: ResolvedChain, group: Group) -> Route:
     labels = iter(group.get("branch", ()))
     return resolved.follow(lambda _: next(labels, None))
+
+
+def summary(resolved: ResolvedChain, group: Group) -> str:
+    """One line: its size, and its settings. torch also gives it the keys of the other branches, which are left out."""
+    own = {
+        name for each in resolved.hyperparameters_on(route_of(resolved, group)) for name in (each.key, each.full_name)
+    }
+    hidden = {"params", "param_names", OWN_KEY, *(resolved.hyperparameter_names - own)}
+    settings = [f"{key}={value!r}" for key, value in group.items() if key not in hidden]
+    return ", ".join([f"{len(group['params'])} tensor{'s' * (len(group['params']) != 1)}", *settings])
 
 
 def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
@@ -64,6 +89,8 @@ def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str
                 raise ValueError(f"{each.key} decides for the whole step, so all param groups must have the same.")
         if LR_MULTIPLIER in group:
             check_multiplier(resolved, route, group)
+        if "state_dtype" in group and group["params"]:
+            check_state_dtype(resolved, route, group)
         numbers += row
     row = [0.0] * resolved.shared_row.width
     for each in resolved.shared_hyperparameters:
@@ -86,6 +113,25 @@ def check_multiplier(resolved: ResolvedChain, route: Route, group: Group) -> Non
         raise ValueError(
             f"A param group sets {LR_MULTIPLIER}, but none of its stages has an lr. Name your rule's rate lr, or give "
             f"the rule a hyperparameter {LR_MULTIPLIER}."
+        )
+
+
+def check_state_dtype(resolved: ResolvedChain, route: Route, group: Group) -> None:
+    """The chain decides how state is stored, so a group that asks for something else is refused."""
+    if "state_dtype" in resolved.hyperparameter_names:
+        return
+    wanted = str(group["state_dtype"] or torch.float32).removeprefix("torch.")
+    names = {None: "float32"} | {codec: str(dtype).removeprefix("torch.") for dtype, codec in CODECS.items()}
+    stages = [placed.stage for placed in resolved.stages_on(route) if not placed.stage.is_optional]
+    used = {names.get(stage.codec) for stage in stages if stage.codec} or {"float32"}
+    if used != {wanted}:
+        first = (
+            group.get("param_names") or [each[0] for each in group["params"] if isinstance(each, tuple)] or ["embed.*"]
+        )[0]
+        raise ValueError(
+            f"A param group sets state_dtype={group['state_dtype']}, but only the chain can choose that. Give these "
+            f"parameters a branch: partition({{{first!r}: adamw(state_dtype=torch.{wanted})}}, default=...), with your "
+            "optimizer in the place of adamw."
         )
 
 

@@ -17,14 +17,15 @@ import torch
 from torch import Tensor
 
 from gradtx import torch_internals
+from gradtx.core.numerics import without_autocast
 from gradtx.core.portions import in_portions
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import metric_names
 from gradtx.execution.program import Level
-from gradtx.execution.stepper import Stepper, check_watched_entries, without_autocast
+from gradtx.execution.stepper import Stepper, check_watched_entries
 from gradtx.tensors.parameters import ParameterSet
-from gradtx_adapters.optim.backward_hooks import Hooks, has_reentrant_checkpoint, is_in_nested_backward
+from gradtx_adapters.optim.backward_hooks import Hooks, count_reentrant_checkpoints, is_in_nested_backward
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.portions import MetricJoiner, Portion, Start, combined_parts
 
@@ -72,13 +73,15 @@ class InBackward:
         self._sizes: list[int] = []
         self._full = 0.0
         self._joiner: MetricJoiner | None = None
-        # Under reentrant checkpoints a shared weight's gradient comes in parts. One step waits, and counts them.
-        self._is_reentrant: bool | None = None
+        # Under reentrant checkpoints a shared weight's gradient comes in parts, and nothing tells which is the last. So
+        # a step with a new number of checkpoints waits and counts the parts. A weight that had several always waits.
+        self._checkpoints: int | None = None  # In the graph of the latest loss.
+        self._counted: set[int | None] = set()
         self._arrivals: dict[str, int] = {}
 
     def look_at(self, loss: object) -> None:
-        if self._is_reentrant is None and isinstance(loss, Tensor) and loss.grad_fn is not None:
-            self._is_reentrant = has_reentrant_checkpoint(loss)
+        if self._checkpoints != 0 and isinstance(loss, Tensor) and loss.grad_fn is not None:
+            self._checkpoints = count_reentrant_checkpoints(loss)
 
     def require_closed(self, what: str) -> None:
         self._drop_failed_step()
@@ -125,6 +128,7 @@ class InBackward:
             for position, count in step.arrivals.items():
                 name = start.parameters.tracked[position].name
                 self._arrivals[name] = max(count, self._arrivals.get(name, 0))
+            self._counted.add(self._checkpoints)
             self.open = None
             on_write(start.parameters)
 
@@ -160,7 +164,9 @@ class InBackward:
                 )
             if param.is_cuda:
                 step.streams.add(torch.cuda.current_stream(param.device))
-            if step.arrivals[position] == self._arrivals.get(name, 0 if is_nested or self._is_reentrant else 1):
+            is_counting = bool(self._checkpoints) and self._checkpoints not in self._counted
+            parts = self._arrivals.get(name, 0 if is_nested or self._checkpoints else 1)
+            if step.arrivals[position] == parts == 1 and not is_counting:
                 self._take(step, position)
 
     def _has_ended(self, step: _OpenStep, position: int) -> bool:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gradtx.core.engine import State
-from gradtx.core.placing import PlacedStage, Route
+from gradtx.core.placing import PERIOD_COUNT, PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
-from gradtx_adapters.optim import from_torch
+from gradtx_adapters.optim import clocks, from_torch
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.checkpoints import count_int8, has_state, stateful_stages
 from gradtx_adapters.optim.entries import EntryMaker
@@ -38,6 +38,9 @@ class Loader:
         self._report, self._description = self._loaded.report, self._checkpoint.description
         self._stages: dict[tuple[Route, tuple[str, ...]], dict[PlacedStage, str]] = {}
         self._judged: list[_Judged] = []
+        self._clocks: list[
+            tuple[StateReader, str, PlacedStage, Any]
+        ] = []  # Each with its key, counter and saved value.
 
     def read(self, groups: list[Group], current_mode: str) -> Loaded:
         checkpoint, loaded = self._checkpoint, self._loaded
@@ -45,7 +48,7 @@ class Loader:
             raise refusal("the evaluation weights are swapped in, and it was saved in training. Call train() first")
         if checkpoint.is_ours and self._strict:
             self._check_stages()
-        self._check_nothing_cast()
+        self._check_nothing_cast(groups)
         reader = GroupReader(self._resolved, checkpoint, self._strict, self._report)
         matches, names = match_groups(groups, checkpoint.groups, self._strict), iter(param_groups.names(groups))
         takes_names = param_groups.given_names(checkpoint.groups) and not param_groups.given_names(groups)
@@ -70,6 +73,7 @@ class Loader:
         loaded.shared = self._read_shared(home_device(param_groups.parameters(groups)))
         if self._strict:
             self._check_nothing_dropped(groups)
+        self._set_clocks()
         check_plausible(self._judged)
         loaded.run = self._description.get("run") or {"steps": self._steps_so_far(), "skips": 0, "latest": []}
         return loaded
@@ -91,10 +95,16 @@ class Loader:
         if self._description["stages"] not in (ours, as_first):
             raise misfit(f"its stages with state are {self._description['stages']}, but this chain's are {ours}")
 
-    def _check_nothing_cast(self) -> None:
+    def _check_nothing_cast(self, groups: list[Group]) -> None:
         """A distributed checkpoint copies into the tensors that it is given, in any dtype, and leaves scales out."""
         state = self._checkpoint.state
         saved, found = self._description.get("int8", 0), count_int8(dict(state))
+        names = iter(param_groups.names(groups))
+        for group in groups if found < saved else ():  # Entries that are now widened have their scales beside them.
+            for param, name in zip(group["params"], names, strict=False):
+                kept = self._maker.kept(name, param_groups.route_of(self._resolved, group), param)
+                own = (each.spec for key, each in kept.items() if key not in self._checkpoint.widened)
+                found += sum(bool(spec.widened) and spec.narrowest == torch.int8 for spec in own)
         with_state = sum(isinstance(entries, Mapping) and bool(entries) for entries in state.values())
         # Frozen parameters may have lost their state, which is reported later.
         if found < saved and (not found or self._checkpoint.with_state <= with_state):
@@ -108,9 +118,12 @@ class Loader:
     def _read_state(self, name: str, route: Route, param: Tensor, source: Source | None) -> None:
         checkpoint = self._checkpoint
         saved = dict(checkpoint.state.get(source.key, {})) if source else {}
-        if not saved and (self._strict or not param.requires_grad):
+        if not saved and (not param.requires_grad or (self._strict and not self._resolved.counters)):
             return
-        reader = StateReader(self._resolved, self._maker, name, route, param)
+        reader = StateReader(self._resolved, self._maker, name, route, param, checkpoint)
+        counters = clocks.counters(self._resolved, reader.kept)
+        behind = self._description.get("behind", {}).get(source.name, {}) if source else {}
+        behind = behind | {key: entry for key in counters if isinstance(entry := saved.pop(key, None), Tensor)}
         foreign = {key: saved.pop(key) for key in list(saved) if key not in reader.kept and self._is_foreign(key)}
         saved_group = checkpoint.groups[source.group] if source else {}
         if not checkpoint.is_ours:
@@ -122,7 +135,11 @@ class Loader:
             # A distributed checkpoint that was loaded in part still shows the entries that it lacks.
             saved = {key: each for key, each in saved.items() if key in self._description.get("entries", saved)}
             entries = reader.what_fits(saved, stages, checkpoint.mode, self._report)
-        for key, own in reader.kept.items():
+        for key, counter in counters.items() if source else ():
+            # A stage that starts afresh has all its periodic work ahead of it.
+            if all(each in entries for each, own in reader.kept.items() if own.placed is counter):
+                self._clocks.append((reader, key, counter, behind.get(key)))
+        for key, own in ((key, own) for key, own in reader.kept.items() if key not in counters):
             (self._report.kept if key in entries else self._report.started).append(
                 f"{name}: {own.placed.name}.{own.name}"
             )
@@ -131,6 +148,12 @@ class Loader:
                 self._judged.append((own.name, f"{key} of {name!r}", entries[key].tensor, initial))
         if entries or foreign:
             self._loaded.state[param], self._loaded.foreign[param] = entries, foreign
+
+    def _set_clocks(self) -> None:
+        for reader, key, counter, saved in self._clocks:
+            count = self._loaded.shared[counter.name][PERIOD_COUNT]
+            value = count if saved is None else count.clamp(max=int(saved))
+            self._loaded.state.setdefault(reader.param, {})[key] = reader.saved_entry(key, value)
 
     def _is_foreign(self, key: str) -> bool:
         """Whether a wrapper, such as timm's Lookahead, put it there. Where no list tells, the name must."""

@@ -19,6 +19,7 @@ class Source(NamedTuple):
 
     group: int
     key: Any  # Of its state.
+    name: str  # Its position, if it had no name.
 
 
 class Match(NamedTuple):
@@ -43,13 +44,13 @@ def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[
     if strict and ours != theirs:
         only_theirs, only_ours = sorted(theirs - ours), sorted(ours - theirs)
         raise misfit(f"only it has the parameters {only_theirs}, and only this optimizer has {only_ours}")
-    sources = {}
+    sources, as_saved = {}, dict(zip((name for group in saved for name in bare(group)), saved_names, strict=True))
     for at, group in enumerate(saved):
         # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
         by_key = {_WRAPPERS.sub("", key): key for key in group["params"] if isinstance(key, str)}
         own = groups[at] if by_key and at < len(groups) and len(groups[at]["params"]) == len(by_key) else group
         for name, key in zip(bare(own), group["params"], strict=True):
-            sources[name] = Source(at, by_key.get(name, key))
+            sources[name] = Source(at, by_key.get(name, key), as_saved.get(name, name))
     matches = []
     for group in groups:
         found = [sources.get(name) for name in bare(group)]
@@ -74,8 +75,9 @@ def _by_position(groups: list[Group], saved: list[Group], strict: bool) -> list[
             f"its param groups hold {saved_sizes} parameters, but this optimizer's hold {sizes}. Where both have "
             "names, strict=False loads those that they share"
         )
+    names = dict(zip(param_groups.parameters(saved), param_groups.names(saved), strict=True))
     return [
-        Match(at, [None] * size if at is None else [Source(at, key) for key in saved[at]["params"]])
+        Match(at, [None] * size if at is None else [Source(at, key, names[key]) for key in saved[at]["params"]])
         for at, size in zip(places, sizes, strict=True)
     ]
 

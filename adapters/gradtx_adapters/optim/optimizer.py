@@ -1,5 +1,6 @@
 """The adapter: a chain as a `torch.optim.Optimizer`."""
 
+import itertools
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,29 +17,31 @@ from gradtx import torch_internals
 from gradtx.config.reading import Config, from_config
 from gradtx.core import Transform, chain
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.numerics import wide_scalar
+from gradtx.core.numerics import wide_scalar, without_autocast
 from gradtx.core.reporting import SKIPS
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.transform import TreeState, home_device
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
-from gradtx.execution.stepper import Stepper, without_autocast
+from gradtx.execution.stepper import Stepper
 from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import whole
 from gradtx.transforms import cleaning, precision
 from gradtx_adapters.optim import checkpoints, groups, pure_states, reports, swapping, true_weights
 from gradtx_adapters.optim.backward_hooks import has_hook
 from gradtx_adapters.optim.callers import (
-    check_zero_redundancy,
     is_being_prepared,
     is_built_by_trainer,
     is_scaler_in_use,
 )
+from gradtx_adapters.optim.direction import warn_of_wrong_rates
+from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.in_backward import InBackward
 from gradtx_adapters.optim.loaded import LoadReport
 from gradtx_adapters.optim.loading import Loader
 from gradtx_adapters.optim.loss_scaling import unscale
+from gradtx_adapters.optim.partial_views import PartialViews
 from gradtx_adapters.optim.portions import Start
 from gradtx_adapters.optim.ranks import Ranks
 from gradtx_adapters.optim.skips import Skip, SkipRecord
@@ -116,6 +119,12 @@ class Optimizer(torch.optim.Optimizer):
         self._assemble()
         self._keywords = checked_keywords(self._resolved, {"lr": lr, "weight_decay": weight_decay, **hyperparameters})
         shown = [each for each in reversed(self._resolved.hyperparameters) if not each.spec.is_implicit]
+        if not isinstance(params, Tensor | set) and isinstance(params, Iterable):
+            # torch takes only a dict for a group.
+            given: Any = params
+            params = [
+                dict(each) if isinstance(each, Mapping) and not isinstance(each, dict) else each for each in given
+            ]
         super().__init__(params, {each.key: each.spec.default for each in shown} | self._keywords)
         if is_built_by_trainer():
             warn_of_trainers_decay(self._resolved, self.param_groups, self._keywords)
@@ -126,15 +135,19 @@ class Optimizer(torch.optim.Optimizer):
         self._attach_hooks()
 
     def _assemble(self) -> None:
-        stages, tx = self.tx._resolved.stages, self.tx
+        stages, tx, added_rounding = self.tx._resolved.stages, self.tx, None
         if self._kahan is not False and not any(placed.stage.rounds_weights and not placed.path for placed in stages):
             codecs = [placed.stage.codec for placed in stages if placed.stage.init]
             dtypes = [dtype for dtype, codec in precision.CODECS.items() if codec in codecs]
             tx = chain(self.tx, precision.kahan(state_dtype=min(dtypes, key=lambda each: each.itemsize, default=None)))
+            added_rounding = tx._resolved.stages[-1].name
             if any(cleaning.LOWEST_WEIGHT in rule.offers for placed in stages for rule in placed.stage.rules):
                 tx = chain(tx, cleaning.keep_bounds())
         self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
-        self._tracker = ParamTracker(self._resolved, may_compile=self._compile is not False)
+        self._tracker = ParamTracker(
+            self._resolved, self._compile is not False, EntryMaker(self._resolved, added_rounding)
+        )
+        self._views = PartialViews(self._resolved, self._ranks.shard_group)
         self._known_names = WeakIdKeyDictionary()
         self._stepper = Stepper(self._compile, self._ranks.shard_group, self._ranks.replica_group or None)
         self._viewer, self._loads = reports.MetricViewer(), list[LoadReport]()
@@ -220,9 +233,9 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Under `partition` it becomes one group for each branch that its parameters take."""
         self._require_no_open_step("add_param_group")
+        self._views.check_zero_redundancy()
         parts = split(self._resolved, param_group, self.param_groups, self._known_names, self._keywords)
-        check_zero_redundancy(self._resolved, self._ranks.shard_group, len(parts))
-        if len(parts) == 1:
+        if len(parts) == 1 and isinstance(param_group, dict):
             # torch keeps the caller's own dict, and some callers go on to write into it.
             param_group.pop(OWN_KEY, None)
             param_group.update(parts[0])
@@ -235,6 +248,11 @@ class Optimizer(torch.optim.Optimizer):
             del self.param_groups[count:]
             raise
         self._tracker.may_lack_state = True
+        self._views.note(parts)
+        known = {groups.route_of(self._resolved, group) for group in self.param_groups[:count] if group["params"]}
+        for route in (groups.route_of(self._resolved, part) for part in parts if part["params"]):
+            if route not in known:
+                warn_of_wrong_rates(self._resolved, route)
         if self._backward and OWN_KEY in self.param_groups[0]:  # Not while the constructor may still refuse.
             self._attach_hooks()
 
@@ -331,6 +349,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         numbers = groups.read_numbers(self._resolved, self.param_groups, self._call)
         parameters, tensors = self._tracker.read(self._holdings)
+        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
         self._stepper.collectives.start_step(parameters, None)
         inputs = self._averaged(self._resolved, parameters, given)
         return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), numbers, inputs)
@@ -377,7 +396,9 @@ class Optimizer(torch.optim.Optimizer):
         numbers = groups.read_numbers(resolved, self.param_groups, call)
         stepper = self._stepper
         stepper.require_whole()
+        self._views.check_deepspeed()
         parameters, tensors = self._tracker.read(self._holdings)
+        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
         stepper.collectives.start_step(parameters, tensors.grads)
         inputs = self._averaged(resolved, parameters, given)
         with without_autocast(parameters.device):
@@ -478,10 +499,15 @@ class Optimizer(torch.optim.Optimizer):
             return checkpoints.stateless(self.param_groups)
         self._require_whole("state_dict()")
         trained = self._tracker.make_state_fit(self._holdings, to_device=False)
-        self._header["with_state"] = sum(map(bool, self._stored_state.values()))
-        state_dict = checkpoints.detached(super().state_dict())
-        checkpoints.portable(state_dict, self._tracker.maker, trained, self.param_groups)
-        checkpoints.describe(state_dict, self._resolved, self._tracker.maker, self._record.saved())
+        # torch cannot save the state of a parameter that has left the groups.
+        stored, present = self._stored_state, set(map(id, groups.parameters(self.param_groups)))
+        self.state = {key: each for key, each in stored.items() if id(key) in present or not isinstance(key, Tensor)}
+        try:
+            state_dict = checkpoints.detached(super().state_dict())
+        finally:
+            self.state = stored
+        told = checkpoints.portable(state_dict, self._tracker, trained, self._holdings)
+        checkpoints.describe(state_dict, self._resolved, self._tracker.maker, {"run": self._record.saved(), **told})
         return state_dict
 
     def load_state_dict(  # type: ignore[override]
@@ -529,6 +555,12 @@ class Optimizer(torch.optim.Optimizer):
                 self._backward.reset()
             self._tracker.note_parameters(self.param_groups)
 
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__}({self.tx!r})"]
+        for index, group in enumerate(self.param_groups):
+            lines.append(f"  group {index}: {groups.summary(self._resolved, group)}")
+        return "\n".join(lines)
+
     def __getstate__(self) -> dict[str, Any]:
         self._require_whole("A copy")
         return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
@@ -539,6 +571,7 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults = defaults  # torch adds a key that no stage reads.
         self._assemble()
         self._tracker.note_parameters(self.param_groups)
+        self._views.note(self.param_groups)
         self._attach_hooks()
 
     @property

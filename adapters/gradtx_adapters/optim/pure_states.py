@@ -8,7 +8,7 @@ import torch
 
 from gradtx.core.resolving import CHAIN
 from gradtx.core.rules import Entries
-from gradtx.core.transform import Transform, TreeState, check_state
+from gradtx.core.transform import Transform, TreeState, checked_state
 from gradtx.core.tree import Flattened
 from gradtx.execution.metrics import Metrics
 from gradtx.tensors.sharding import is_dtensor
@@ -45,7 +45,7 @@ def as_checkpoint(
 ) -> dict[str, Any]:
     """The optimizer's `own` checkpoint with that state in it, so that loading checks everything."""
     _refuse_shards(trained)
-    check_state(tx._resolved, state, {each.name: each.route for each in trained})
+    state = checked_state(tx._resolved, state, {each.name: each.route for each in trained})
     positions, own["state"] = {param: at for at, param in enumerate(parameters(holdings.groups))}, {}
     for name, route, _, param in trained:
         keys = {(each.placed.name, each.name): key for key, each in maker.kept(name, route, param).items()}

@@ -11,11 +11,11 @@ from torch import Tensor
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.resolving import ResolvedChain
-from gradtx.execution.stepper import NEEDS_SHARD_GROUP
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
 from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim.callers import is_under_ddp
+from gradtx_adapters.optim.partial_views import NEEDS_SHARD_GROUP
 
 
 def _as_vector(value: Scalar, device: torch.device) -> Tensor:

@@ -13,13 +13,14 @@ from gradtx.core.migration import was_narrowed_by_shape
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import as_real
-from gradtx.tensors.sharding import is_dtensor
+from gradtx.tensors.sharding import is_dtensor, local
 from gradtx_adapters.optim import from_torch
 from gradtx_adapters.optim.converting import SCALE, Converter
 from gradtx_adapters.optim.entries import EntryMaker, as_entry, fitted, kept_by, keys_of
 from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.refusing import check_entry, misfit, refusal
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
+from gradtx_adapters.optim.validating import Checkpoint
 
 if TYPE_CHECKING:
     from gradtx_adapters.optim.loaded import LoadReport
@@ -34,25 +35,31 @@ class SavedEntry(NamedTuple):
     spec: EntrySpec
     name: str
     param: Tensor
+    strides: tuple[int, ...]  # Those of the initial entry, so that a resumed run rounds as an unbroken one.
 
     def copy(self) -> Tensor:
         source, param = self.tensor.detach(), self.param
-        if source.shape == param.shape and not is_dtensor(source) and not is_dtensor(param):
-            # Kernels read state in place only if it has its parameter's strides.
-            return torch.empty_like(param, dtype=self.spec.dtype).copy_(source)
+        if not is_dtensor(source) and not is_dtensor(param):
+            fresh = torch.empty_strided(source.shape, self.strides, dtype=self.spec.dtype, device=param.device)
+            return fresh.copy_(source)
         return fitted(source, self.spec, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
 
 
 class StateReader:
-    def __init__(self, resolved: ResolvedChain, maker: EntryMaker, name: str, route: Route, param: Tensor) -> None:
+    def __init__(
+        self, resolved: ResolvedChain, maker: EntryMaker, name: str, route: Route, param: Tensor, checkpoint: Checkpoint
+    ) -> None:
         if is_uninitialized(param):
             raise refusal(f"the parameter {name!r} has no shape yet. Load the model first")
         self.resolved, self.name, self.route, self.param = resolved, name, route, param
         self.kept = maker.kept(name, route, param)
-        self._converter = Converter(self.kept, name, param)
+        self._needless = maker.needless_keys(name, route, param)
+        self._converter, self._checkpoint = Converter(self.kept, name, param), checkpoint
 
     def own(self, saved: dict[str, Any], mode: str, converts: bool) -> dict[str, SavedEntry]:
         saved = self._upgraded(self._with_todays_keys(saved))
+        saved = {key: entry for key, entry in saved.items() if key not in self._needless}
+        saved = self._converter.widened(saved, self._checkpoint.widened, self._checkpoint.is_distributed)
         saved = {key: as_entry(entry, self.kept[key]) if key in self.kept else entry for key, entry in saved.items()}
         saved = self._converter.in_these_dtypes(saved) if converts else self._converter.for_these_shards(saved)
         wanted = {key: (own.shape, own.spec) for key, own in self.kept.items()}
@@ -109,13 +116,15 @@ class StateReader:
             if entry.shape != shape and not (own.spec.belongs_to_codec if own else name.endswith(SCALE)):
                 return {}
         converter = Converter(kept, self.name, self.param)
+        were_widened = [key.rpartition(".")[2] for key in self._checkpoint.widened]
+        saved = converter.widened(saved, were_widened, self._checkpoint.is_distributed)
         is_as_here = {name: entry.dtype for name, entry in saved.items()} == {n: e.spec.dtype for n, e in kept.items()}
         saved = converter.for_these_shards(saved) if is_as_here else converter.in_these_dtypes(saved | swapped)
         keys, entries = kept_by(placed, self.kept)[0], {}
         for name, entry in ((name, entry) for name, entry in saved.items() if name in kept):
             if entry.is_floating_point() != kept[name].spec.dtype.is_floating_point or entry.is_complex():
                 raise refusal(f"{name} of {self.name!r} is {entry.dtype} in it, but {kept[name].spec.dtype} here")
-            entries[keys[name]] = self._checked(name, entry, kept[name].shape, kept[name].spec)
+            entries[keys[name]] = self._checked(keys[name], entry, kept[name].shape, kept[name].spec)
         return entries
 
     def _swapping_stages(self) -> list[PlacedStage]:
@@ -163,7 +172,7 @@ class StateReader:
                 return {}
             entries[name] = self._checked(keys[name], entry, own.shape, own.spec).tensor
         stored = self._converter.encoded(placed, entries)
-        return {key: SavedEntry(entry, self.kept[key].spec, self.name, self.param) for key, entry in stored.items()}
+        return {key: self.saved_entry(key, entry) for key, entry in stored.items()}
 
     def _with_todays_keys(self, saved: dict[str, Any]) -> dict[str, Any]:
         """An optional stage that was not there could not take an entry's name from an earlier stage."""
@@ -193,4 +202,10 @@ class StateReader:
 
     def _checked(self, key: str, entry: Any, shape: torch.Size, spec: EntrySpec) -> SavedEntry:
         check_entry(entry, f"{key} of {self.name!r}", shape, self.param.device)
-        return SavedEntry(entry, spec, self.name, self.param)
+        return self.saved_entry(key, entry, spec)
+
+    def saved_entry(self, key: str, entry: Tensor, spec: EntrySpec | None = None) -> SavedEntry:
+        strides = (
+            self.kept[key].strides if key in self.kept else torch.empty_like(local(self.param), device="meta").stride()
+        )
+        return SavedEntry(entry, spec or self.kept[key].spec, self.name, self.param, strides)

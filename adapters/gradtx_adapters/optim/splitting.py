@@ -1,7 +1,7 @@
 """Checks a new param group, and splits it by the branches that its parameters take."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -11,22 +11,33 @@ from gradtx.core.hyperparameters import LR_MULTIPLIER
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import check_parameter
-from gradtx_adapters.optim.groups import OWN_KEY, Group, check_multiplier, given_names, names, parameters
+from gradtx_adapters.optim.groups import (
+    OWN_KEY,
+    Group,
+    check_multiplier,
+    check_state_dtype,
+    given_names,
+    names,
+    parameters,
+    plain_containers,
+)
 
 # Groups may hold any key, so only those that other optimizers act on can be known for mistakes.
 _ACTS_IF_SET = "lr betas eps weight_decay momentum dampening max_norm max_grad_norm max_grad_norm_ratio maximize"
-_FIXED_BY_THE_CHAIN = "amsgrad nesterov beta1 decouple_lr scale_parameter relative_step warmup_init selective_updates"
+_FIXED_BY_THE_CHAIN = """amsgrad nesterov beta1 decouple_lr scale_parameter relative_step warmup_init selective_updates
+    centered precondition_frequency ns_steps adjust_lr_fn optim_bits kahan kahan_sum in_backward"""
 
 
 def split(
     resolved: ResolvedChain, group: Group, existing: list[Group], known_names: Mapping[Tensor, str], keywords: Group
 ) -> list[Group]:
     """One group for each branch, with that branch's defaults. `known_names` serve parameters that come without."""
-    if not isinstance(group, dict) or "params" not in group:
+    if not isinstance(group, Mapping) or "params" not in group:
         raise TypeError(f"A param group must be a dict with the key 'params', but is {group!r}.")
     if isinstance(group["params"], set):
         raise TypeError("params must be ordered, but is a set. Use a list.")
-    items = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    group = plain_containers(group)
+    items = [group["params"]] if isinstance(group["params"], Tensor) else list(map(as_pair, group["params"]))
     if (
         "param_names" in group
         and len(group["param_names"]) == len(items)
@@ -63,11 +74,24 @@ def split(
                 part.setdefault(hyperparameter.key, hyperparameter.spec.default)
         if LR_MULTIPLIER in part:
             check_multiplier(resolved, route, part)
+        if "state_dtype" in part and own:
+            check_state_dtype(resolved, route, part)
         labels = tuple(label for _, label in route)
         if len(routed) > 1 and isinstance(group.get("name"), str):
             part["name"] = "/".join([group["name"], *labels])  # Loggers tell groups apart by it.
         parts.append(part | ({"branch": labels} if resolved.partitions else {}))
     return parts
+
+
+def as_pair(item: Any) -> Any:
+    """Hydra turns `(name, parameter)` into a list."""
+    is_pair = isinstance(item, Sequence) and not isinstance(item, str) and len(item) == 2 and isinstance(item[0], str)
+    return tuple(item) if is_pair else item
+
+
+def routes_of(resolved: ResolvedChain, params: list[Tensor]) -> set[Route]:
+    """Of parameters with no names."""
+    return {_route_without_name(resolved, str(position), param) for position, param in enumerate(params)}
 
 
 def checked_keywords(resolved: ResolvedChain, keywords: Mapping[str, Any]) -> Group:

@@ -61,7 +61,8 @@ def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: En
     # An opaque entry has no part that goes with this rank's part of the weights.
     entries = {name: (whole if coding.specs[name].dims is None else local)(state[key]) for name, key in keys.items()}
     entries = {name: entry.to(training.device) for name, entry in entries.items()}
-    return eval_weights(placed, entries, coding, plain(training), holdings.groups[own.group])
+    shared = holdings.shared.get(placed.name, {})
+    return eval_weights(placed, entries, coding, plain(training), shared, holdings.groups[own.group])
 
 
 def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:

@@ -1,12 +1,14 @@
 """Follows the parameters and their state, which users and frameworks move, cast, swap and unfreeze between steps.
 
-It keeps no tensor, not even weakly: a weak reference would stop `torch.utils.swap_tensors`.
+It keeps no tensor between steps, not even weakly: a weak reference would stop `torch.utils.swap_tensors`.
 """
 
 import dataclasses
+import gc
 import itertools
 import operator
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,6 @@ from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, why_eager
 from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TensorSpec, TrackedParam
 from gradtx.tensors.sharding import Shards
-from gradtx.torch_internals import is_flat_slice
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import Group
@@ -55,8 +56,8 @@ class _Snapshot(NamedTuple):
 
 
 class ParamTracker:
-    def __init__(self, resolved: ResolvedChain, may_compile: bool, maker: EntryMaker | None = None) -> None:
-        self.resolved, self.maker, self._may_compile = resolved, maker or EntryMaker(resolved), may_compile
+    def __init__(self, resolved: ResolvedChain, may_compile: bool, maker: EntryMaker) -> None:
+        self.resolved, self.maker, self._may_compile = resolved, maker, may_compile
         self.may_lack_state = True
         self._ids: list[int] = []  # Of the parameters, when they were last seen.
         self._snapshot: _Snapshot | None = None
@@ -147,11 +148,11 @@ class ParamTracker:
                 specs.setdefault(each.placed.name, {})[each.name] = each.spec
             known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
             grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
-            shards, is_slice = Shards.of(name, param), is_flat_slice(param)
-            members.append(TrackedParam(name, route, group, spec, grad_dtype, state, specs, shards, is_slice))
+            members.append(TrackedParam(name, route, group, spec, grad_dtype, state, specs, Shards.of(name, param)))
         shared = describe((stage, *item) for stage, entries in holdings.shared.items() for item in entries.items())
         described = ParameterSet(tuple(members), shared, len(holdings.groups), _home(holdings, trained), None)
-        parameters = dataclasses.replace(described, why_eager=why_eager(described, written))
+        takes_turns = len(holdings.state) > len(trained)
+        parameters = dataclasses.replace(described, why_eager=why_eager(described, written), takes_turns=takes_turns)
 
         contents, outline = _contents(holdings)
         # One tensor may stand in two places, so its identity would not do.
@@ -168,18 +169,35 @@ class ParamTracker:
         self._snapshot = _Snapshot(outline, pick, frozen, Inspector(parameters, written, self._may_compile))
 
     def _follow_replaced(self, holdings: Holdings) -> None:
-        """A parameter that took another's place in its group inherits its state. Others' state goes."""
+        """A parameter that took the place of one that no longer exists inherits its state.
+
+        One that has left the groups but still exists keeps its own, since it may come back.
+        """
         params, state = param_groups.parameters(holdings.groups), holdings.state
         ids = list(map(id, params))
-        gone_ids = set(self._ids) - set(ids)
-        gone = {id(param): param for param in state if id(param) in gone_ids}
-        for old_id, new in zip(self._ids, params, strict=True) if len(ids) == len(self._ids) else ():
-            old = gone.get(old_id)
-            if old is not None and not state.get(new) and not is_uninitialized(new) and old.shape == new.shape:
-                state[new] = state[old]
-        for old in gone.values():
-            del state[old]
+        in_their_places = zip(self._ids, params, strict=True) if len(ids) == len(self._ids) else ()
+        heirs = {old: new for old, new in in_their_places if not state.get(new) and not is_uninitialized(new)}
+        present = set(ids)
+        absent = {id(param): param.shape for param in state if isinstance(param, Tensor) and id(param) not in present}
+        heirs = {old: new for old, new in heirs.items() if absent.get(old) == new.shape}
+        for old, entries in _pop_dead(state, absent.keys(), looks_closely=bool(heirs)).items():
+            if old in heirs:
+                state[heirs[old]] = entries
         self._ids = ids
+
+
+def _pop_dead(state: dict[Tensor, Any], ids: Collection[int], looks_closely: bool) -> dict[int, Any]:
+    """Take out the state of those of these parameters that nothing else holds, or that never had values."""
+    weak = {id(param): (weakref.ref(param), state.pop(param)) for param in list(state) if id(param) in ids}
+    if looks_closely and any(ref() is not None for ref, _ in weak.values()):
+        gc.collect()
+    dead = {}
+    for key, (ref, entries) in weak.items():
+        if (param := ref()) is None or param.is_meta:
+            dead[key] = entries
+        else:
+            state[param] = entries
+    return dead
 
 
 def _is_trained(param: Tensor) -> bool:

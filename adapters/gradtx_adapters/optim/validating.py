@@ -31,6 +31,16 @@ class Checkpoint:
     shared: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     description: dict[str, Any] = field(default_factory=lambda: {"stages": [], "keys": {}})
 
+    @property
+    def widened(self) -> list[str]:
+        """The keys of the entries that were stored wider than their stage's codec would."""
+        return list(self.description.get("widened", ()))
+
+    @property
+    def is_distributed(self) -> bool:
+        """Such a checkpoint has names for keys, where an optimizer's own has positions."""
+        return any(isinstance(key, str) for key in self.state)
+
 
 def parsed(state_dict: Any) -> Checkpoint:
     not_one = "it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'"
@@ -129,6 +139,8 @@ _SKIP = _record_of(step=_is_count, guard=_is(str), values=_NUMBERS, parameters=_
 _LATER_KEYS = {
     "int8": ("a count", _is_count),
     "entries": ("a list of names", _list_of(_is(str))),
+    "widened": ("a list of names", _list_of(_is(str))),
+    "behind": ("a dict of dicts of counts", _dict_of(_dict_of(_is_count))),
     "foreign": ("a list of names", _list_of(_is(str))),
     "defaults": ("a dict of lists of numbers", _dict_of(_list_of(_is(int, float)))),
     "run": ("a record of skips", _record_of(steps=_is_count, skips=_is_count, latest=_list_of(_SKIP))),

@@ -227,6 +227,10 @@ class Number(Stored):
     name: str = field(compare=False)
 
 
+class FirstIndex(Stored):
+    """Where this rank's elements start, if the shards of a member are laid end to end."""
+
+
 class HasGradient(Stored):
     pass
 

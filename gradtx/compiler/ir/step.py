@@ -13,7 +13,7 @@ from gradtx.core.placing import Route
 from gradtx.tensors.parameters import TensorSpec, TrackedParam
 
 # The one member of the shared family.
-_NOBODY = TrackedParam("", (), 0, TensorSpec(0, torch.float32, (), (), ()), torch.float32, {}, {}, None, False)
+_NOBODY = TrackedParam("", (), 0, TensorSpec(0, torch.float32, (), (), ()), torch.float32, {}, {}, None)
 
 
 class FamilyEntry(NamedTuple):

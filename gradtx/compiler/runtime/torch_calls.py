@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, Node, Number, Stored
+from gradtx.compiler.ir.graph import reachable
+from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, HasGradient, Node, Number, Stored
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Round, bodies
@@ -40,6 +41,12 @@ class TorchCalls:
             for bucket in self.plan.buckets
             if bucket.family == call.family and bucket.team.hops
         }
+        self._agreed = {
+            each
+            for call, conditions in self.plan.conditions.items()
+            for each in conditions
+            if call.is_periodic and not any(isinstance(node, HasGradient) for node in reachable([each]))
+        }
         self._started: dict[tuple[Call, Bucket], tuple[list[int], Callable[[], dict[int, ByMember]]]] = {}
         self._opaque_results: dict[Node, ByMember] = defaultdict(dict)
         self._bound: dict[Bucket, list[Node]] = defaultdict(list)
@@ -67,10 +74,13 @@ class TorchCalls:
 
     def start(self, call: Call, bucket: Bucket) -> None:
         """Decide which members run, and send their arguments on their way."""
-        conditions = self.plan.conditions[call]
-        if any(self.gates.is_closed(each, 0) for each in conditions if each.family == SHARED):
+        own = [each for each in self.plan.conditions[call] if each.family != SHARED]
+        if any(self.gates.is_closed(each, 0) for each in self.plan.conditions[call] if each.family == SHARED):
             return
-        own = [each for each in conditions if each.family != SHARED]
+        # Ranks agree on these gates even if they disagree on a gradient, so all leave out the same collectives.
+        agreed = [each for each in own if each in self._agreed]
+        if agreed and all(any(self.gates.is_closed(each, member) for each in agreed) for member in bucket.members):
+            return
         running = [
             member
             for member in bucket.members

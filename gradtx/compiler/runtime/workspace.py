@@ -18,6 +18,7 @@ from gradtx.compiler.ir.nodes import (
     CallResult,
     Count,
     External,
+    FirstIndex,
     HasGradient,
     Metric,
     Node,
@@ -239,6 +240,13 @@ class Workspace:
             if isinstance(node, Count):
                 counts = [math.prod(extent[axis] for axis in node.counted) for extent in geometry.whole_extents]
                 self.scalars[node] = self.upload(counts, node.dtype)
+            elif isinstance(node, FirstIndex):
+                members = self.plan.step.members_of(node.family)
+                firsts = [each.shards.first_index if each.shards else 0 for each in members]
+                # The self-test has other members than the plan.
+                self.scalars[node] = self.upload(
+                    (firsts + [0] * len(geometry.extents))[: len(geometry.extents)], node.dtype
+                )
             elif isinstance(node, PerMember):
                 self.scalars[node] = self.upload(node.values[: len(geometry.extents)], node.dtype)
             elif (isinstance(node, CallResult) and not node.axes) or (

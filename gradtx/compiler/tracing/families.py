@@ -38,15 +38,19 @@ def shared_family(shared: StateSpec) -> Family:
 
 def parameter_families(members: list[TrackedParam]) -> list[Family]:
     families: dict[Hashable, Family] = {}
+    layouts: dict[Hashable, dict[Hashable, int]] = {}
     for position, member in enumerate(members):
         if len(member.param.shape) > len(STAND_IN_SIZES):
             raise Unfusable(f"has {member.name!r}, with over {len(STAND_IN_SIZES)} dimensions")
         entries = tuple(FamilyEntry(stage, *item) for stage, specs in member.specs.items() for item in specs.items())
         key = (member.route, member.param.dtype, member.grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
         is_ragged = any(entry.spec.in_blocks for entry in entries) and _may_have_ragged_rows(member)
-        if (key, is_ragged) not in families:
-            families[key, is_ragged] = Family(*key, has_ragged_rows=is_ragged)
-        families[key, is_ragged].members.append(position)
+        # An `init` that reads the name may give equal parameters entries of different shapes, which no batch can hold.
+        known = layouts.setdefault((key, member.param.shape), {})
+        variant = known.setdefault(member.entry_shapes, len(known))
+        if (key, is_ragged, variant) not in families:
+            families[key, is_ragged, variant] = Family(*key, has_ragged_rows=is_ragged)
+        families[key, is_ragged, variant].members.append(position)
     return list(families.values())
 
 

@@ -57,7 +57,7 @@ class PythonCalls(TorchFunctionMode):
         is_attribute, name = func.__name__ == "__get__", name_of(func)
         if func is element_count or func is element_index:
             value, was_in_rule = known.readable(args[0]), known.in_rule
-            node = known.count(value.axes) if func is element_count else known.index(value.axes)
+            node = known.count(value.axes) if func is element_count else known.element_index(value.axes)
             known.in_rule = False
             made = known.make(node, () if func is element_count else value.dims)
             known.in_rule = was_in_rule
@@ -96,6 +96,7 @@ class PythonCalls(TorchFunctionMode):
         if any(isinstance(each, str | torch.device) and str(each) == "meta" for each in given):
             raise Unfusable("asks for the meta device")
         notes.reads_sizes |= bare in _SIZE_READERS
+        notes.reads_rank |= bare in ("ndim", "dim", "ndimension")
         if bare in _SHAPING:
             notes.may_read_sizes |= any(isinstance(each, int) and each > 1 for each in given)
         else:

@@ -144,6 +144,8 @@ class Recorder(torch_internals.DispatchMode):
                 named = {"self": None, "nan": 0.0} | limits | given
 
         def operand(key: str, given: Any) -> Any:
+            if formula is power_by_number and key == "exponent" and dtype == torch.float32:
+                return self._operand(given, torch.float64)  # As torch does. A large base magnifies any rounding of it.
             if dtype not in NARROW or not isinstance(given, Tensor | int | float):
                 return self._operand(given, dtype)
             if not narrow.is_rounded(name, key, given, dtype, known.device):

@@ -47,13 +47,13 @@ def record_rule(known: StandIns, invocation: Invocation, members: list[TrackedPa
             raise Unfusable("offers a vector to all tensors")
         return Recorded(first, False, False)
     if first is not None and not _may_read_sizes(notes):
-        return Recorded(first, notes.spans_tensor, False)
+        return Recorded(first, notes.spans_tensor or notes.reads_rank, False)
     result = _record_each_shape(known, invocation, [member.param.shape for member in members])
     counted = known.notes.counts_along
     if counted and any(member.shards and member.shards.mesh_dims(counted) for member in members):
         raise Unfusable("counts positions along an axis that is sharded")
     is_changed = first is None or _outline(known, first) != _outline(known, result)
-    needs_whole_tensors = notes.spans_tensor or notes.reads_sizes or bool(counted) or is_changed
+    needs_whole_tensors = notes.spans_tensor or notes.reads_sizes or notes.reads_rank or bool(counted) or is_changed
     return Recorded(Result(**_resized(known, fields_of(result), sizes)), needs_whole_tensors, True)
 
 

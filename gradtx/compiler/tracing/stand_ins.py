@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import Graph, Unfusable
-from gradtx.compiler.ir.nodes import SHARED, BlockMax, Count, Index, Node
+from gradtx.compiler.ir.nodes import SHARED, BlockMax, Count, FirstIndex, Index, Node
 from gradtx.core.axes import Axes, DimAxes, Shape, axes_of, shape_of
 
 
@@ -31,6 +31,7 @@ class Notes:
 
     reads_sizes: bool = False
     may_read_sizes: bool = False  # It called a function of torch's that is not known to leave them alone.
+    reads_rank: bool = False
     spans_tensor: bool = False  # It would be wrong on a slice of a tensor.
     counts_along: Axes = ()  # The axes along which it used positions.
     operations: int = 0
@@ -48,6 +49,7 @@ class StandIns:
         # The shape and dtype of an opaque offer, for each shape of parameter for which they are known.
         self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype]] = {}
         self.positions: dict[int, Node] = {}  # For the families whose members are some rows of their parameters.
+        self.sharded: set[int] = set()  # The families of which some member is.
         self.notes = Notes()
         self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
 
@@ -85,6 +87,11 @@ class StandIns:
     def block_max(self, tensor: Tensor) -> Tensor:
         value = self.readable(tensor)
         return self.make(self.graph.add(BlockMax(value.node.dtype, self.family, value.axes, (value.node,))), value.dims)
+
+    def element_index(self, axes: Axes) -> Node:
+        if self.family not in self.sharded or not axes:
+            return self.index(axes)
+        return self.index(axes) + self.graph.add(FirstIndex(torch.int64, self.family))
 
     def index(self, axes: Axes) -> Node:
         if self.family in self.positions and axes == self.positions[self.family].axes:

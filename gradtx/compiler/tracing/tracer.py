@@ -28,6 +28,7 @@ from gradtx.core.hyperparameters import PlacedHyperparameter
 from gradtx.core.invocation import Invocation, MutationError, Result
 from gradtx.core.limits import MOST_NODES
 from gradtx.core.numbers import HyperparameterValues, Row
+from gradtx.core.numerics import without_autocast
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import add_update
 from gradtx.tensors.parameters import FRESH, POSITIONS, ParameterSet, TrackedParam
@@ -92,7 +93,13 @@ class _Tracer(StepHooks):
 
     def run(self, families: list[Family]) -> tuple[StepGraph, Findings]:
         resolved, known, self.step.families = self.resolved, self.known, families
-        with torch.no_grad(), torch.inference_mode(False), PythonCalls(known), Recorder(known):
+        with (
+            torch.no_grad(),
+            torch.inference_mode(False),
+            without_autocast(known.device, torch.device("cpu")),  # The recorder takes its samples on the CPU.
+            PythonCalls(known),
+            Recorder(known),
+        ):
             params = [self._param(index) for index in range(1, len(families))]
             self._enter(SHARED)
             hyperparameters = self._hyperparameters(resolved.shared_row, resolved.shared_hyperparameters)
@@ -202,6 +209,8 @@ class _Tracer(StepHooks):
             ),
         )
         self._family_of[own] = index
+        if any(member.shards for member in self.step.members_of(index)):
+            self.known.sharded.add(index)
         for positions in own.state.get(POSITIONS, {}).values():
             self.known.positions[index] = self.known.node(positions)
         return own

@@ -20,6 +20,9 @@ _HEAD = re.compile(r"(\w+_)?head|classifier|fc|score|output|unembed(ding)?|qa_ou
 # What DDP, torch.compile and activation checkpointing add to a parameter's name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
 _SHOWN = 3
+# They hold a layer's parameters for it, as in PEFT's adapters and `torch.nn.utils.parametrize`.
+_CONTAINERS = (nn.ParameterDict, nn.ParameterList, nn.ModuleDict, nn.ModuleList)
+_GAINS = {"original0": "original1", "weight_g": "weight_v"}  # Of a weight norm, each beside its direction.
 
 
 def muon_with_adamw(
@@ -47,7 +50,7 @@ def muon_with_adamw(
         split: Blocks of rows for the weights that match a pattern, such as `{"*qkv*": 3}`.
         adamw_for: Patterns for more weights that get AdamW, such as a router.
         verbose: Print who got what, on the first rank.
-        **muon_options: For `muon`.
+        **muon_options: For `muon`. `state_dtype` and `maximize` go to AdamW too.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
     >>> opt = gx.Optimizer(model.named_parameters(), gx.muon_with_adamw(model, verbose=False))
@@ -69,8 +72,9 @@ def muon_with_adamw(
             labels[name] += f"_split{number}"
             branches[labels[name]] = muon(**options, view=views[hidden[name]], split=blocks)  # type: ignore[arg-type]
     rate = lr if adamw_lr is None else adamw_lr
+    for_both = {key: value for key, value in muon_options.items() if key in ("state_dtype", "maximize")}
     for label, decay in (("adamw", weight_decay), ("adamw_no_decay", 0.0)):
-        branches[label] = adamw(rate, betas, weight_decay=decay, state_dtype=muon_options.get("state_dtype"))
+        branches[label] = adamw(rate, betas, weight_decay=decay, **for_both)
     if verbose and not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
         print(_summary(model, roles, labels))
     used = set(labels.values())
@@ -108,24 +112,37 @@ def _roles(model: nn.Module) -> dict[str, str]:
     heads, found = _heads(model), {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            found[_WRAPPERS.sub("", name)] = id(param), _role(name, param, module, module in heads)
+            found[_WRAPPERS.sub("", name)] = id(param), _role(model, name, param, module in heads)
     tied = {param: role for param, role in reversed(found.values()) if _LABELS[role].startswith("adamw")}
     return {name: tied.get(param, role) for name, (param, role) in found.items()}
 
 
-def _role(name: str, param: Tensor, module: nn.Module, is_head: bool) -> str:
-    own_name = name.rpartition(".")[2]
+def _role(model: nn.Module, name: str, param: Tensor, is_head: bool) -> str:
+    path, _, own_name = name.rpartition(".")
+    module, (layer, name_in_layer) = model.get_submodule(path), _layer_of(model, name)
     if param.ndim < 2 or "bias" in own_name or "norm" in type(module).__name__.lower():
         return "norms and biases"
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) or re.search(r"emb|pos|token", own_name):
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) or re.search(r"emb|pos|token", name_in_layer):
         return "embeddings"
     if is_head:
         return "head"
-    if isinstance(module, _CONVOLUTIONS):
-        return "convolutions"
-    if param.ndim > 2:
-        return "stacked experts" if "expert" in f"{name} {type(module).__name__}".lower() else "other tensors"
-    return "hidden matrices"
+    is_convolution = isinstance(module, _CONVOLUTIONS)
+    if param.ndim > 2 and not is_convolution and "expert" not in f"{name} {type(module).__name__}".lower():
+        return "other tensors"
+    # These hold a number for each unit, and multiply no vector. `A_log` has a state space model's decay rates.
+    is_gain = own_name in _GAINS and hasattr(module, _GAINS[own_name])
+    if is_gain or re.fullmatch(r"A\w*_logs?|log_A\w*", own_name):
+        return "norms and biases"
+    return "convolutions" if is_convolution else "stacked experts" if param.ndim > 2 else "hidden matrices"
+
+
+def _layer_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The nearest module around a parameter that is no mere container, and the parameter's name in it."""
+    steps = name.split(".")
+    depth = len(steps) - 1
+    while depth and isinstance(model.get_submodule(".".join(steps[:depth])), _CONTAINERS):
+        depth -= 1
+    return model.get_submodule(".".join(steps[:depth])), ".".join(steps[depth:])
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:

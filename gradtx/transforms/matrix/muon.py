@@ -9,6 +9,7 @@ from torch import Tensor
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, stage, within
 from gradtx.core.numerics import safe_sqrt, widen
 from gradtx.core.wrapping import with_settings
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.matrix.newton_schulz import TORCHS, Coefficients, NewtonSchulz
 from gradtx.transforms.matrix.views import Matrices, Split, View
 from gradtx.transforms.momentum import trace
@@ -98,6 +99,7 @@ def muon(
     view: View = None,
     split: Split = 1,
     gram: bool = False,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """`torch.optim.Muon`: `p -= lr * (orthogonalize(m) + weight_decay * p)`, with the options of `orthogonalize`.
@@ -112,6 +114,7 @@ def muon(
     tensor([-1.,  1.])
     """
     return chain(
+        *ascending(maximize),
         with_state_dtype(trace(momentum, nesterov, average=True), state_dtype),
         orthogonalize(ns_coefficients, eps, ns_steps, adjust_lr_fn, view=view, split=split, gram=gram),
         add_decayed_weights(weight_decay),
@@ -135,6 +138,7 @@ def normuon(
     view: View = None,
     split: Split = 1,
     gram: bool = False,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Muon whose update takes `row = row / (sqrt(v) + row_eps)`, and is then scaled back to its old norm.
@@ -147,6 +151,7 @@ def normuon(
     tensor([-1.,  1.])
     """
     return chain(
+        *ascending(maximize),
         with_state_dtype(trace(momentum, nesterov, average=True), state_dtype),
         orthogonalize(ns_coefficients, eps, ns_steps, adjust_lr_fn, view=view, split=split, gram=gram),
         _normalize_rows(beta2, row_eps, Matrices(view, split)),

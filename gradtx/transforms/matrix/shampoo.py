@@ -24,10 +24,9 @@ from gradtx.core import (
 )
 from gradtx.core.limits import MOST_FACTOR_SIZE, check_count
 from gradtx.transforms.adam import scale_by_rms
+from gradtx.transforms.descending import descend
 from gradtx.transforms.matrix.factors import averaged_factors, by_axis, decomposed, multiplied, named
 from gradtx.transforms.momentum import trace
-from gradtx.transforms.precision import with_state_dtype
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
 
 
 @factory
@@ -42,6 +41,7 @@ def shampoo(
     *,
     graft: Transform | None = None,
     nesterov: bool = False,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Step along `u = L^(-1/4) G R^(-1/4)`, as far as `graft` would. `L` and `R` average `G G^T` and `G^T G`.
@@ -60,6 +60,7 @@ def shampoo(
         block_size: A longer axis is cut into equal blocks of at most this size, which have factors of their own.
         graft: Any chain. It gets the gradient, and the norm of its update is used. The default is `scale_by_rms()`.
         nesterov: Look one step ahead.
+        maximize: Climb the gradient.
         state_dtype: For the momentum and the state of `graft`. Factors stay wide.
 
     >>> tx, p, g = gx.shampoo(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
@@ -85,7 +86,7 @@ def shampoo(
         _precondition(shampoo_beta, ridge, precondition_frequency, block_size),
         trace(momentum, nesterov, average=True),
     )
-    return chain(with_state_dtype(tx, state_dtype), add_decayed_weights(weight_decay), scale_by_lr(lr))
+    return descend(tx, lr, weight_decay, True, maximize, state_dtype)
 
 
 def _precondition(shampoo_beta: Hyperparameter, ridge: Hyperparameter, frequency: int, block_size: int) -> Transform:

@@ -25,6 +25,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.limits import MOST_FACTOR_SIZE, MOST_STEPS, check_count
 from gradtx.core.rules import names
 from gradtx.transforms.adam import Betas, scale_by_adam
+from gradtx.transforms.descending import ascending
 from gradtx.transforms.matrix.factors import averaged_factors, by_axis, decomposed, finite, multiplied, named, symmetric
 from gradtx.transforms.precision import with_state_dtype
 from gradtx.transforms.scaling import scale_by_lr
@@ -135,6 +136,7 @@ def soap(
     precondition_frequency: int = 10,
     max_precond_dim: int = 10_000,
     *,
+    maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """SOAP, as its authors wrote it: `p -= lr * Q_L adam(Q_L^T g Q_R) Q_R^T`, and then the moved weights decay.
@@ -154,6 +156,7 @@ def soap(
         return Output(grad + rate * weight_decay * (param + grad))
 
     return chain(
+        *ascending(maximize),
         in_eigenbasis(adam, beta, precondition_frequency, max_precond_dim),
         scale_by_lr(lr),
         per_tensor("decay_moved_weights", decay, weight_decay=within(weight_decay, "[0, inf)")),

@@ -1,0 +1,35 @@
+"""Warns of a chain of gradtx's own stages that does not step downhill, or applies two rates."""
+
+import warnings
+
+from gradtx.core.placing import Route
+from gradtx.core.resolving import ResolvedChain
+from gradtx.core.rules import Rule
+from gradtx.transforms.masking import close_gate
+
+
+def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
+    """Each of our stages that has a rate negates the update, and no other does. A user's rule may do anything."""
+    stages = resolved.stages_on(route)
+    rules = [rule for placed in stages for rule in placed.stage.rules if rule.per_tensor]
+    if not all(map(_is_ours, rules)) or close_gate in rules:
+        return
+    rates = [placed.name for placed in stages if placed.name in resolved.with_rate]
+    subject = f"The branch {'/'.join(label for _, label in route)!r}" if route else "The chain"
+    if not rates:
+        message = (
+            f"{subject} applies no learning rate, so its updates climb the loss. End it with scale_by_lr(lr), which "
+            "negates them." + " To leave its parameters alone, use freeze()." * bool(route)
+        )
+    elif len(rates) > 1:
+        message = (
+            f"{subject} applies {len(rates)} learning rates, in {' and '.join(rates)}. They multiply, and may turn the "
+            "updates uphill. Keep one: beside scale_by_lr, or as a graft, use scale_by_adam() in the place of adamw()."
+        )
+    else:
+        return
+    warnings.warn(message, stacklevel=3)
+
+
+def _is_ours(rule: Rule) -> bool:
+    return str(getattr(rule.function, "__module__", "")).startswith("gradtx.transforms.")
