@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed-plot
 	$(BIN)/python -m gradtx.demo $(ARGS)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-all: $(VENV)/.installed-dev

@@ -6,8 +6,21 @@ import pytest
 import torch
 
 from gradtx.execution import inspecting
+from tests.support.planning import without_kernels
 
 ROOT = Path(__file__).parents[1]
+# These import packages that `make test` does not install, so all their tests count as exhaustive.
+NEED_MORE_PACKAGES = {
+    ROOT / "tests" / name
+    for name in (
+        "test_benchmark.py",
+        "test_demo.py",
+        "test_docs.py",
+        "adapters/test_frameworks.py",
+        "adapters/test_footprint.py",
+        "transforms/test_peers.py",
+    )
+}
 
 os.environ.setdefault("GRADTX_CACHE_DIR", str(ROOT / ".kernel_cache"))
 os.environ["GRADTX_STRICT"] = "1"
@@ -31,6 +44,24 @@ with contextlib.suppress(ImportError):  # The CUDA tests do without it.
     )
     hypothesis.settings.load_profile("seeded")
 
+    from gradtx.testing.seeding import without_constants_from_source
+
+    @pytest.fixture(scope="session", autouse=True)
+    def _same_examples_whatever_is_imported():
+        with without_constants_from_source():
+            yield
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path in NEED_MORE_PACKAGES and config.option.markexpr.startswith("not exhaustive")) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path in NEED_MORE_PACKAGES:
+            item.add_marker(pytest.mark.exhaustive)
+
 
 @pytest.fixture(autouse=True)
 def _seeded_on_one_thread():
@@ -38,9 +69,17 @@ def _seeded_on_one_thread():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+@pytest.fixture(params=["eager", "planned", pytest.param("compiled", marks=pytest.mark.exhaustive)])
 def compile(request):
-    return request.param
+    """A planned step goes through the compiler too, but builds no kernels, which take most of a test's time."""
+    with without_kernels() if request.param == "planned" else contextlib.nullcontext():
+        yield request.param != "eager"
+
+
+@pytest.fixture
+def planned():
+    with without_kernels():
+        yield
 
 
 @pytest.fixture

@@ -27,6 +27,12 @@ def outcomes(folder):
     return on
 
 
+def test_common_scenarios_pass_on_two_ranks(tmp_path):
+    names = ["ddp-adamw", "fsdp2-adamw-False", "distributed_checkpoint_resumes_exactly"]
+    assert launch(run_ranks.__name__, 2, names, tmp_path) == dict.fromkeys(names, "passed")
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("world", "name"), [(world, name) for world, names in ranks.SCENARIOS.items() for name in names]
 )
@@ -35,6 +41,7 @@ def test_scenario_passes_on_every_rank(outcomes, world, name):
         pytest.fail(outcome, pytrace=False)
 
 
+@pytest.mark.exhaustive
 def test_fault_on_one_rank_fails_that_scenario_alone(tmp_path):
     names = ["fails_on_one_rank", "sums", "crashes_while_the_other_is_busy"]
     failed, summed, crashed = launch("tests.support.faulty_ranks", 2, names, tmp_path).values()
@@ -44,6 +51,7 @@ def test_fault_on_one_rank_fails_that_scenario_alone(tmp_path):
     assert "most recent call" in crashed.partition("Rank 1")[0]  # Where the other was.
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_rank_checkpoint_resumes_on_one_rank_into_a_spike(outcomes, folder):
     outcomes(2)

@@ -292,3 +292,40 @@ def test_a_newer_optimizer_takes_the_parameters_over():
         older.step()
     with pytest.warns(UserWarning, match="still steps these parameters"):
         gx.Optimizer(net.parameters(), gx.sgd(0.1))
+
+
+@pytest.mark.parametrize("depths", [(2, 3, 1, 3), (1, 2, 4)])
+def test_shared_layer_of_varying_depth_under_reentrant_checkpoints_steps_as_usual(depths):
+    nets = [nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16))]
+    nets.append(copy.deepcopy(nets[0]))
+    for net, is_inside in zip(nets, (True, False), strict=True):
+        opt = gx.Optimizer(net.parameters(), gx.adamw(0.01), compile=False, in_backward=is_inside)
+        for depth in depths:
+            x = net[0](torch.ones(2, 16))
+            for _ in range(depth):
+                x = checkpoint(net[1], x, use_reentrant=True)
+            loss = net[2](x).square().mean()
+            opt.observe(**{"loss": loss} if is_inside else {})
+            loss.backward()
+            opt.step()
+            opt.zero_grad()
+    assert_same_bits(*(net.state_dict() for net in nets))
+
+
+def test_eager_soap_has_a_plain_steps_bits_though_some_gradients_are_missing():
+    nets = [nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(9))]
+    nets.append(copy.deepcopy(nets[0]))
+    for net, is_inside in zip(nets, (True, False), strict=True):
+        opt = gx.Optimizer(net.parameters(), gx.soap(precondition_frequency=2), compile=False, in_backward=is_inside)
+        for step in range(6):
+            x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))
+            nn.Sequential(*(layer for at, layer in enumerate(net) if (at + step) % 4))(x).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+    assert_same_bits(*(net.state_dict() for net in nets))
+
+
+def test_prodigy_is_refused_with_advice_that_fits():
+    with pytest.raises(ValueError, match="in_backward=False") as caught:
+        inside(Net(), gx.prodigy())
+    assert "clip" not in str(caught.value).lower()

@@ -37,6 +37,7 @@ def test_a_rate_that_a_scheduler_rounds_below_zero_counts_as_zero(compile, wrap)
         run.step(1.0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", [{}, {"strict": False}, {"convert_dtypes": True}], ids=str)
 def test_entries_that_timms_lookahead_keeps_in_the_state_are_kept(compile, options):
     from timm.optim import Lookahead
@@ -96,6 +97,7 @@ def test_maximize_ascends(compile, source):
     assert_close(param.detach(), [1.1])
 
 
+@pytest.mark.exhaustive
 def test_a_configs_own_types_in_a_group_load_under_weights_only():
     from omegaconf import OmegaConf
 

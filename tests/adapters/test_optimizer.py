@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.optim import lr_scheduler, swa_utils
 import gradtx as gx
 import gradtx_adapters
 from gradtx.compiler.backends import building
-from tests.support.runs import Run, assert_close, assert_same_bits, full_stack, random_tree
+from tests.support.runs import Run, assert_close, assert_same_bits, full_stack, random_tree, saved_and_loaded
 
 BY_LOSS = gx.per_tensor("by_loss", lambda state, grad, param, *, loss: (grad * loss, state))
 
@@ -417,3 +418,37 @@ def test_rules_see_no_python_attribute_of_a_parameter_on_either_path(compile):
     run = Run(gx.per_tensor("tag", lambda state, grad, param: (grad * getattr(param, "tag", 1), state)), [0.0], compile)
     run.params["p"].tag = 5
     assert run.step([1.0]).p == 1
+
+
+def test_any_mapping_is_a_group():
+    param = torch.ones(2, requires_grad=True)
+    opt = gx.Optimizer([types.MappingProxyType({"params": [param], "lr": 0.5})], gx.sgd(0.1), compile=False)
+    param.grad = torch.ones(2)
+    opt.step()
+    assert param.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_named", [True, False])
+def test_hydra_passes_groups(is_named):
+    from hydra.utils import instantiate
+
+    layer = torch.nn.Linear(2, 2)
+    groups = [
+        {"params": [(name, param) if is_named else param], "lr": lr, "betas": [0.5, 0.9]}
+        for (name, param), lr in zip(layer.named_parameters(), (0.1, 0.0), strict=True)
+    ]
+    opt = instantiate({"_target_": "gradtx.Optimizer", "tx": {"_target_": "gradtx.adam"}}, params=groups)
+    before = {name: param.detach().clone() for name, param in layer.named_parameters()}
+    layer(torch.ones(2)).sum().backward()
+    opt.step()
+    assert_close(layer.state_dict(), {"weight": before["weight"] - 0.1, "bias": before["bias"]})
+    opt.load_state_dict(saved_and_loaded(opt.state_dict()))
+
+
+def test_it_prints_as_its_chain_and_its_groups():
+    run = Run(gx.chain(gx.skip_on_spike(), gx.adamw(0.25)), [1.0], False).train([0])
+    first, second = str(run.opt).splitlines()
+    assert first == f"Optimizer({run.opt.tx!r})"
+    assert second.startswith("  group 0: 1 tensor, ")
+    assert "lr=0.25" in second

@@ -158,6 +158,7 @@ def test_lr_multiplier_that_cannot_work_is_refused(tx, value, message):
         gx.Optimizer([{"params": [torch.ones(1)], "lr_multiplier": value}], tx)
 
 
+@pytest.mark.exhaustive
 def test_log_metrics_writes_to_tensorboard_or_a_function_and_tells_each_skip_once(tmp_path, caplog):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from torch.utils.tensorboard import SummaryWriter

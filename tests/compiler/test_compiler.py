@@ -286,6 +286,7 @@ def test_no_name_reaches_the_source(monkeypatch):
     assert b"SECRET" not in sources[0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_offsets_past_2_to_the_31():
     torch.set_num_threads(2)

@@ -134,6 +134,7 @@ def test_lazy_tensors_run_eagerly():
     assert_close(run.p.cpu(), [0.8] * 3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_processes_that_start_at_once_on_a_cold_cache_all_succeed(cache):
     processes = [subprocess.Popen([sys.executable, "-c", STEP]) for _ in range(4)]

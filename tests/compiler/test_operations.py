@@ -15,7 +15,7 @@ from gradtx.compiler.backends import building
 from gradtx.compiler.codegen import triton_blocks
 from tests.support import grid, op_info
 from tests.support.operations import DTYPES, check
-from tests.support.runs import exhaustive
+from tests.support.runs import mostly_exhaustive
 
 # The interpreter's NumPy warns of special values, and torch of a variance of one element.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore:.*degrees of freedom")
@@ -58,11 +58,7 @@ def assert_fused_but_for_known_reasons(reasons):
     assert {case: reason for case, reason in reasons.items() if not re.search(REASONS, reason)} == {}
 
 
-def common_first(dtypes, *rarer):
-    return [exhaustive(dtype) if dtype in rarer else dtype for dtype in dtypes]
-
-
-@pytest.mark.parametrize("dtype", common_first(DTYPES, torch.float16, torch.int32, torch.int16, torch.int8), ids=str)
+@pytest.mark.parametrize("dtype", mostly_exhaustive(DTYPES, torch.float32), ids=str)
 def test_operations_agree_with_torch_on_special_values(dtype, backend):
     assert_fused_but_for_known_reasons(check(grid.cases_of(dtype), "cpu", backend))
 
@@ -82,6 +78,7 @@ def test_operations_agree_with_torch_on_its_own_samples(samples, dtype, kind, ba
     assert_fused_but_for_known_reasons(check(samples[dtype][kind], "cpu", backend))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.xdist_group("op_info")
 def test_op_info_has_every_fused_operation(samples):

@@ -16,7 +16,7 @@ from tests.support.runs import ALL_STATS, exhaustive, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def kernels(tx, dtype=torch.float32, shapes=((2048, 2048), (2048,))):

@@ -168,7 +168,7 @@ def test_mask_holds_elements_but_not_step_counts(compile, tx):
         assert run.metric(f"step/{name}.l1") == pytest.approx(moved.abs().sum().item(), rel=1e-2)
         for key, entry in after["state"][name].items():
             if key.endswith("step"):
-                assert entry == 2
+                assert entry == before["state"][name][key] + 1
             elif entry.shape == grad.shape and key not in ("lr_max", "weight_sum", "last_beta1"):
                 assert_same_bits(entry[grad == 0], before["state"][name][key][grad == 0])
 
@@ -264,3 +264,32 @@ def test_hyperparameter_that_no_rule_takes_is_refused():
 def test_changing_the_update_after_a_final_stage_is_refused(compile, final):
     with pytest.raises(ValueError, match="must come before"):
         Run(gx.chain(final, gx.sgd(0.1)), 1.0, compile).step(1.0)
+
+
+@pytest.mark.parametrize("first", [lambda grad: grad, lambda grad: grad.cumsum(0)], ids=["fused", "called"])
+def test_rule_that_always_runs_gets_the_offers_of_a_zero_gradient(first, compile):
+    @gx.each_tensor(offers=["size"])
+    def measure(state, grad, param):
+        return gx.Output(values={"size": first(grad).sum() + 2})
+
+    @gx.each_tensor(always=True)
+    def note(state, grad, param, *, rate, size):
+        return gx.Output(state={"seen": torch.stack([rate.float(), size])})
+
+    noting = gx.per_tensor("note", note, lambda param: {"seen": param.new_zeros(2)})
+    run = Run(gx.chain(gx.per_tensor("measure", measure), gx.scale_by_lr(0.01), noting), [1.0], compile)
+    run.step([5.0]).step(None)
+    assert_close(run.opt.state[run.params["p"]]["seen"], [-0.01, 2])
+    assert_close(run.p, [0.95])
+
+
+def test_evaluation_weights_get_a_schedules_current_value():
+    def evaluate(state, param, *, offset):
+        return param + offset
+
+    offset = gx.schedules.cosine(1.0, 4)
+    tx = gx.stage("mine", lambda state, grad, param: (0 * grad, state), eval_weights=evaluate, offset=offset)
+    run = Run(tx, [0.0], False).step([1.0]).step([1.0])
+    assert_close(gx.eval_params(tx, run.opt.pure_state(), {"p": run.p})["p"], [0.5])
+    run.opt.eval()
+    assert_close(run.p, [0.5])

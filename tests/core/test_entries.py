@@ -188,3 +188,16 @@ sys.stdout.buffer.write(pickle.dumps(gx.chain(build(), gx.per_tensor("top", upda
 def test_pickled_rule_that_calls_a_helper_runs_in_another_process():
     tx = pickle.loads(subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True).stdout)
     assert [Run(tx, [0.0], compile).step([1.0]).p.item() for compile in (False, True)] == [64, 64]
+
+
+def test_init_may_shape_its_state_by_the_parameters_name(compile):
+    def init(param, *, param_name):
+        return {"scales": param.new_ones(len(param_name))}
+
+    tx = gx.per_tensor("by_name", lambda state, grad, param: (-grad * state["scales"].sum(), state), init)
+    params = {"a": torch.zeros(4), "bbb": torch.zeros(4)}
+    grads = {name: torch.ones(4) for name in params}
+    run = Run(tx, params, compile).step(grads)
+    run.opt.load_state_dict(run.opt.state_dict())
+    assert_close(run.params, tx(tx.init(params), grads, params)[0])
+    assert run.params["bbb"].tolist() == [-3] * 4

@@ -115,6 +115,7 @@ def test_a_new_rate_or_a_nested_tree_does_not_recompile():
     assert len(graphs) == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_kahan_and_stochastic_rounding_survive_inductor(dtype):
@@ -169,6 +170,7 @@ def test_hypergradients_stay_finite_at_zero_gradients(name, direction):
     assert by_params["a.weight"].abs().sum() > 0
 
 
+@pytest.mark.exhaustive
 def test_8_bit_state_runs_under_compile():
     tx, params = gx.adamw(0.1, state_dtype=torch.int8), torch.randn(64, 70)
     arguments = tx(tx.init(params), torch.randn(64, 70), params)[1], torch.randn(64, 70), params

@@ -76,3 +76,23 @@ def test_misuse_is_named():
         gx.each_tensor(every=2, gate="tensor")
     with pytest.raises(ValueError, match="every must be a whole number"):
         gx.each_tensor(every=0)
+
+
+def test_work_that_a_parameter_missed_is_done_at_its_next_gradient_also_after_a_resume(compile):
+    run = Run(periodic(every=3, start=1), [0.0], compile).step([1.0]).step(None)
+    resumed = Run(periodic(every=3, start=1), run.p, compile)
+    resumed.opt.load_state_dict(saved_and_loaded(run.opt.state_dict()))
+    assert updates(run, [1.0] * 4) == updates(resumed, [1.0] * 4) == [10, 1, 10, 1]
+
+
+@pytest.mark.parametrize("make", [gx.soap, gx.shampoo])
+def test_heads_that_take_turns_are_both_preconditioned(make, compile):
+    def factors(run):
+        return [{key: entry.clone() for key, entry in state.items() if entry.ndim} for state in run.opt.state.values()]
+
+    run = Run(make(precondition_frequency=2), {"a": torch.zeros(3, 3), "b": torch.zeros(3, 3)}, compile)
+    initial = factors(run)
+    for step in range(8):
+        run.step({"ab"[step % 2]: torch.randn(3, 3)})
+    for old, new in zip(initial, factors(run), strict=True):
+        assert [key for key in new if torch.equal(old[key], new[key])] == []

@@ -1,20 +1,33 @@
 """One row for each rule: the settings to draw, and an independent implementation that takes them."""
 
+import functools
 import math
+import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import optax
-import optimi
-import prodigyopt
-import pytorch_optimizer
-import schedulefree
 import torch
-import transformers
 from hypothesis import strategies as st
 
 import gradtx as gx
+
+
+class Peer:
+    """A name in another package, which is imported only when it is called. `make test` installs none of them."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def __getattr__(self, name):
+        return Peer(f"{self._path}.{name}")
+
+    def __call__(self, *arguments, **keywords):
+        return pkgutil.resolve_name(self._path)(*arguments, **keywords)
+
+
+optax, optimi, prodigyopt = Peer("optax"), Peer("optimi"), Peer("prodigyopt")
+pytorch_optimizer, schedulefree, transformers = Peer("pytorch_optimizer"), Peer("schedulefree"), Peer("transformers")
 
 
 class Row(NamedTuple):
@@ -211,3 +224,11 @@ CATALOGUE = {name: row._replace(takes_gaps=True) for name, row in FROM_TORCH.ite
 def build(name, settings=None):
     row = CATALOGUE[name]
     return (row.ours or getattr(gx, name))(**row.first if settings is None else settings)
+
+
+_NAMES = """sgd adamw adam stable_adamw adam_atan2 adamax nadam radam adabelief yogi adopt ademamix adan lion adagrad
+    rmsprop adadelta rprop asgd adafactor came lamb lars prodigy schedule_free_adamw schedule_free_radam
+    schedule_free_sgd muon normuon soap shampoo"""
+_SETTINGS = {"sgd": {"lr": 0.01, "momentum": 0.9}, "lars": {"lr": 1.0}}
+_SETTINGS |= {name: {"lr": 0.01} for name in ("stable_adamw", "schedule_free_sgd")}
+OPTIMIZERS = {name: functools.partial(getattr(gx, name), **_SETTINGS.get(name, {})) for name in _NAMES.split()}

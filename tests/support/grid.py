@@ -57,7 +57,10 @@ def pointwise_cases(dtype):
             is_refused = (tensors[1] == 0) | ((tensors[1] == -1) & (tensors[0] == special_values(dtype).min()))
             tensors[1] = tensors[1].masked_fill(is_refused, 1)
         cases += [Case(name, function, tuple(tensors), options) for options in ({}, *OPTIONS.get(name, ()))]
-        cases += [Case(name, function, (tensors[0], number), {}) for number in NUMBERS.get(name, ())]
+        numbers = NUMBERS.get(name, ())
+        if name == "pow" and not dtype.is_floating_point:
+            numbers = [*numbers[:-1], 1.75]  # Releases of torch differ in whether they round it to float32 first.
+        cases += [Case(name, function, (tensors[0], number), {}) for number in numbers]
         if name in NUMBERS and name not in DIVISIONS and arity(name) == 2 and hasattr(torch, name):
             cases.append(Case(name, getattr(torch, name), (NUMBERS[name][-1], tensors[0]), {}))
         if name in ("add", "mul", "div", "lt"):

@@ -1,8 +1,12 @@
-"""The Triton launches of a step, for a model that has no memory."""
+"""Plans that build no kernels."""
+
+from unittest import mock
 
 import torch
 
 import gradtx as gx
+from gradtx.compiler.backends import building
+from gradtx.compiler.backends.torch_backend import TorchBackend
 from gradtx.compiler.backends.triton_backend import TritonBackend
 from gradtx.compiler.planning.planner import plan
 from gradtx.compiler.runtime.workspace import Workspace, geometry_of
@@ -10,10 +14,19 @@ from gradtx.compiler.tracing.tracer import trace
 
 
 def planned(tx, shapes, dtype=torch.float32):
-    """A back end and a workspace."""
+    """The Triton back end and a workspace, for a model that has no memory."""
     opt = gx.Optimizer([torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes], tx)
     parameters, _ = opt._tracker.read(opt._holdings)
     steps = plan(trace(opt._resolved, parameters, parameters.members, opt.inputs, None))
     geometry = geometry_of(steps.step, parameters.group_count)
     workspace = Workspace(steps, geometry, parameters.device)
     return TritonBackend(steps, geometry, parameters.device), workspace
+
+
+class _InPlaceOfKernels(TorchBackend):
+    name = "torch, in the place of kernels"
+
+
+def without_kernels():
+    """Compiled steps run their plans on the torch back end, which builds nothing."""
+    return mock.patch.multiple(building, build=lambda *_: _InPlaceOfKernels())

@@ -411,6 +411,11 @@ def zero_redundancy():
     mixed = [torch.ones(shape, requires_grad=True) for shape in [(2, 2), (2, 2), (2,), (2,)]]
     with pytest.raises(ValueError, match="one for each branch"):
         ZeroRedundancyOptimizer(mixed, functools.partial(gx.Optimizer, tx=by_rank))
+    # Each rank gets parameters of one branch or the other, or one rank alone gets both.
+    for shapes in ([(9, 9), (2,)], [(9, 9), (2, 2), (2,)]):
+        params = [torch.ones(shape, requires_grad=True) for shape in shapes]
+        with pytest.raises(ValueError, match="one for each branch"):
+            ZeroRedundancyOptimizer(params, functools.partial(gx.Optimizer, tx=by_rank))
     opt = ZeroRedundancyOptimizer(
         net.parameters(), functools.partial(gx.Optimizer, tx=tx, shard_group=dist.group.WORLD)
     )

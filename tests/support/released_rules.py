@@ -42,3 +42,16 @@ def released_chains():
             default=gx.chain(gx.adamw(0.01, state_dtype=torch.bfloat16), gx.kahan()),
         ),
     }
+
+
+def restored_chains():
+    """Their state is stored otherwise than it was: wider, or with an entry more or less."""
+    rounded = gx.chain(gx.adamw(0.01), gx.stochastic_round())
+    return {
+        "ademamix": gx.ademamix(0.01, state_dtype=torch.int8),
+        "amsgrad": gx.adamw(0.01, amsgrad=True, state_dtype=torch.int8),
+        "centered_int8": gx.rmsprop(1e-3, centered=True, momentum=0.5, state_dtype=torch.int8),
+        "centered_bf16": gx.rmsprop(1e-3, centered=True, state_dtype=torch.bfloat16),
+        "rounded_branches": gx.partition({"weight": rounded}, default=gx.chain(gx.sgd(0.01), gx.stochastic_round())),
+        "soap": gx.partition({"weight": gx.soap(0.01, precondition_frequency=2)}, default=gx.sgd(0.01)),
+    }

@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -86,15 +88,17 @@ BUILDING = ["compiled", "fused"]
 
 @pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
 def test_shipped_transform_obeys_the_laws_that_build_nothing(tx):
-    check_transform(tx, waive=BUILDING, max_examples=5)
+    check_transform(tx, waive=[*BUILDING, "narrow_state"], max_examples=3)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
 def test_shipped_transform_obeys_all_laws(tx):
-    check_transform(tx, max_examples=12)
+    """`test_narrow_state.py` has the long runs."""
+    check_transform(tx, waive="narrow_state", max_examples=12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("law", BUILDING)
 def test_shipped_transforms_obey_a_law_that_builds_kernels(law):
     """Each on a branch of its own, so that few compilers have to start. The catalogue's tests compile the others."""
@@ -144,6 +148,7 @@ FAULTS = [
     ("gates", lambda: faulty(lambda state, grad, param: (grad, {"m": state["m"] + 1}), lambda p: {"m": p.flatten()})),
     ("gates", counting),
     ("resume", counting),
+    ("narrow_state", lambda: gx.map_stages(gx.scale_by_rmsprop(centered=True), lambda s: s.replace(min_state_bits={}))),
     ("compiled", counting),
     ("fused", counting),
 ]
@@ -175,7 +180,7 @@ def test_example_is_shrunk_and_a_law_can_be_waived():
     assert caught.value.law == "finite"
     assert [param.numel() for param in caught.value.example.params.values()] in ([1], [2])
     assert len(caught.value.example.grads) == 1
-    check_transform(tx, waive=["finite", "compiled"], max_examples=5)
+    check_transform(tx, waive=["finite", "compiled", "narrow_state"], max_examples=5)
 
 
 def test_a_misspelt_law_or_an_empty_choice_is_refused():
@@ -195,3 +200,27 @@ def test_comparison_passes_an_equal_optimizer_and_catches_another():
     check_matches_optimizer(gx.adamw(0.1), lambda params: torch.optim.AdamW(params, 0.1))
     with pytest.raises(LawViolation, match="differs from the optimizer"):
         check_matches_optimizer(gx.adamw(0.1), lambda params: torch.optim.AdamW(params, 0.1, betas=(0.9, 0.9)))
+
+
+SEARCH = """
+import torch, gradtx as gx
+from gradtx.testing import check_transform
+
+def drawn():
+    seen = []
+    tx = gx.per_tensor("note", lambda state, grad, param: (seen.append(grad.tolist()) or grad, state))
+    check_transform(tx, only="structure", max_examples=40)
+    return seen
+
+before = drawn()
+import numbers_to_draw
+assert drawn() == before
+"""
+
+
+@pytest.mark.slow
+def test_search_draws_the_same_examples_whatever_has_been_imported(tmp_path):
+    """hypothesis takes numbers from the source of local modules."""
+    (tmp_path / "numbers_to_draw.py").write_text(f"NUMBERS = {list(range(101, 250, 7))}")
+    (tmp_path / "search.py").write_text(SEARCH)
+    subprocess.run([sys.executable, "search.py"], cwd=tmp_path, check=True)

@@ -4,15 +4,22 @@ import inspect
 import math
 
 import numpy as np
-import optax
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradtx as gx
-from tests.support.catalogue import CATALOGUE, FROM_TORCH, build
-from tests.support.runs import Run, assert_close, assert_same_bits, exhaustive, random_tree, saved_and_loaded
+from tests.support.catalogue import CATALOGUE, FROM_TORCH, build, optax
+from tests.support.runs import (
+    Run,
+    assert_close,
+    assert_same_bits,
+    exhaustive,
+    mostly_exhaustive,
+    random_tree,
+    saved_and_loaded,
+)
 
 SHAPES = {"weight": (3, 4), "bias": (4,), "conv": (2, 2, 3), "gain": ()}
 
@@ -43,8 +50,8 @@ def compare(name, chosen, compile, seed=0):
         assert_close(ours.params, theirs.params, atol=3e-5)
 
 
-@pytest.mark.parametrize(("compile", "count"), [(False, 10), (True, 1), exhaustive(True, 12), exhaustive(False, 100)])
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize(("compile", "count"), [(False, 10), exhaustive(True, 12), exhaustive(False, 100)])
+@pytest.mark.parametrize("name", mostly_exhaustive(CATALOGUE, *FROM_TORCH))
 def test_rule_matches_its_peer_and_is_fused(name, compile, count):
     @settings(max_examples=count)
     @given(st.fixed_dictionaries(CATALOGUE[name].settings), st.integers(0, 1000))
@@ -190,21 +197,25 @@ def restarts(**options):
     return rates.__getitem__
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("schedule", "peer"),
     [
-        (gx.schedules.exponential(0.5, 0.9, 3), optax.exponential_decay(0.5, 3, 0.9)),
-        (gx.schedules.exponential(0.5, 0.5, 7, True, 0.01), optax.exponential_decay(0.5, 7, 0.5, 0, True, 0.01)),
-        (gx.schedules.exponential(0.1, 1.1, end=2.0), optax.exponential_decay(0.1, 1, 1.1, end_value=2.0)),
-        (gx.schedules.polynomial(0.5, 0.1, 90, 2.5), optax.polynomial_schedule(0.5, 0.1, 2.5, 90)),
-        (gx.schedules.one_cycle(0.5, 150, 0.25), optax.cosine_onecycle_schedule(150, 0.5, 0.25)),
-        (gx.schedules.cosine_restarts(0.5, 4, end=0.1), restarts()),
-        (gx.schedules.cosine_restarts(0.5, 4, 3, 0.1), restarts(T_mult=3)),
+        (gx.schedules.exponential(0.5, 0.9, 3), lambda: optax.exponential_decay(0.5, 3, 0.9)),
+        (
+            gx.schedules.exponential(0.5, 0.5, 7, True, 0.01),
+            lambda: optax.exponential_decay(0.5, 7, 0.5, 0, True, 0.01),
+        ),
+        (gx.schedules.exponential(0.1, 1.1, end=2.0), lambda: optax.exponential_decay(0.1, 1, 1.1, end_value=2.0)),
+        (gx.schedules.polynomial(0.5, 0.1, 90, 2.5), lambda: optax.polynomial_schedule(0.5, 0.1, 2.5, 90)),
+        (gx.schedules.one_cycle(0.5, 150, 0.25), lambda: optax.cosine_onecycle_schedule(150, 0.5, 0.25)),
+        (gx.schedules.cosine_restarts(0.5, 4, end=0.1), restarts),
+        (gx.schedules.cosine_restarts(0.5, 4, 3, 0.1), lambda: restarts(T_mult=3)),
     ],
     ids=lambda each: repr(each) if isinstance(each, gx.Schedule) else "",
 )
 def test_schedule_matches_its_peer_inside_the_kernels(schedule, peer):
     run = Run(gx.from_config(gx.to_config(gx.scale_by_lr(schedule))), 0.0)
     rates = [run.step(1.0).metric("lr") for _ in range(200)]
-    assert_close(rates, [float(np.asarray(peer(count))) for count in range(200)], atol=1e-7)
+    assert_close(rates, [float(np.asarray(each)) for each in map(peer(), range(200))], atol=1e-7)
     assert run.opt.explain().endswith("Every stage is fused")

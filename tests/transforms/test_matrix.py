@@ -7,9 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import pytorch_optimizer
 import torch
-import transformers
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,6 +15,7 @@ import gradtx as gx
 import gradtx_adapters
 from benchmarks.shapes import gpt2_hidden
 from gradtx.transforms.matrix import factors
+from tests.support.catalogue import pytorch_optimizer, transformers
 from tests.support.runs import (
     Run,
     assert_close,
@@ -120,6 +119,7 @@ class TestIteration:
         assert_same_bits(transformed(tx, grad * scale, compile).p, transformed(tx, grad, compile).p)
 
 
+@pytest.mark.exhaustive
 def test_normuon_matches_pytorch_optimizer(compile):
     def peer(params):
         group = {"params": params, "use_muon": True}
@@ -161,6 +161,7 @@ def test_cautious_decay_spares_elements_that_the_update_moves_outward(after_lr, 
 
 class TestSoap:
     @pytest.mark.parametrize("options", [{}, {"shampoo_beta": 0.8, "betas": (0.7, 0.9), "eps": 0.1}])
+    @pytest.mark.exhaustive
     def test_matches_pytorch_optimizer(self, options, compile):
         options = options | {"precondition_frequency": 3, "weight_decay": 0.0}
         tx = gx.soap(0.01, **options)
@@ -214,6 +215,7 @@ class TestSoap:
 
 
 class TestShampoo:
+    @pytest.mark.exhaustive
     def test_matches_pytorch_optimizer(self, compile):
         def peer(params):
             options = {"start_preconditioning_step": 1, "preconditioning_compute_steps": 1, "block_size": 4}
@@ -320,6 +322,7 @@ def branches_of(opt):
 
 
 class TestMuonWithAdamW:
+    @pytest.mark.exhaustive
     def test_gpt2_with_its_tied_head(self, capsys):
         config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
         opt = gradtx_adapters.MuonWithAdamW(transformers.GPT2LMHeadModel(config), 0.1, adamw_lr=0.2, compile=False)
@@ -365,3 +368,50 @@ class TestMuonWithAdamW:
             gx.muon_with_adamw(model, split={"*qkv*": 3})
         with pytest.raises(ValueError, match="named_parameters"):
             gx.Optimizer(model.parameters(), gx.muon_with_adamw(model))
+
+
+@pytest.mark.parametrize("make", [gx.soap, gx.shampoo])
+def test_resume_on_a_transposed_weight_has_the_same_bits(make, compile):
+    tx, grad = make(precondition_frequency=1), torch.randn(3, 3)
+    first = Run(tx, torch.randn(3, 3).T, compile).step(grad)
+    second = Run(tx, first.p, compile)
+    second.opt.load_state_dict(saved_and_loaded(first.opt.state_dict()))
+    assert not second.p.is_contiguous()
+    assert_same_bits(*(run.step(grad).step(grad).snapshot() for run in (first, second)))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, gx.fuse], ids=["plain", "fused"])
+@pytest.mark.parametrize("make", [gx.soap, gx.shampoo, gx.muon])
+def test_pure_call_gives_the_same_under_autocast(make, wrap):
+    tx, params, results = wrap(make()), torch.randn(4, 3), []
+    for is_enabled in (True, False):
+        with torch.autocast("cpu", enabled=is_enabled):
+            results.append(tx(tx(tx.init(params), params.sin(), params)[1], params.cos(), params))
+    assert_same_bits(*results)
+
+
+def muon_names(model):
+    opt = gx.Optimizer(model.named_parameters(), gx.muon_with_adamw(model, verbose=False))
+    groups = [group for group in opt.param_groups if group["branch"][0].startswith("muon")]
+    return {name for group in groups for name in group["param_names"]}
+
+
+def test_weight_norms_tables_and_gains_and_decay_rates_get_adamw():
+    weight_norm, nn = torch.nn.utils.parametrizations.weight_norm, torch.nn
+    layers = {"table": weight_norm(nn.Embedding(9, 4)), "mixer": weight_norm(nn.Linear(4, 4)), "head": nn.Linear(4, 9)}
+    layers["mixer"].A_log = nn.Parameter(torch.ones(4, 3))
+    assert muon_names(nn.ModuleDict(layers)) == {"mixer.parametrizations.weight.original1"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["wte", "c_fc"]}, {"target_modules": ["c_fc"], "trainable_token_indices": [1, 2]}]
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pefts_embeddings_get_adamw(options):
+    import peft
+
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), peft.LoraConfig(r=2, **options))
+    trained = {name for name, param in model.named_parameters() if param.requires_grad}
+    assert trained > muon_names(model) & trained == {name for name in trained if "c_fc" in name}

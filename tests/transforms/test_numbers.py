@@ -170,7 +170,7 @@ LAYOUTS = {
 def test_layouts_do_not_matter(compile, name, param_layout, grad_layout):
     start, tx = torch.randn(2, 3, 4, 5), optimizers()[name]
     param, expected = LAYOUTS[param_layout](start).requires_grad_(), Run(tx, start, compile)
-    opt = gx.Optimizer([param], tx, compile=compile)
+    opt = gx.Optimizer([("p", param)], tx, compile=compile)
     for _ in range(3):
         grad = torch.randn(2, 3, 4, 5)
         param.grad = LAYOUTS[grad_layout](grad)
