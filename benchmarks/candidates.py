@@ -1,9 +1,11 @@
 """The optimizers that are timed. Each is built over parameters that all of them share, to save memory."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -31,10 +33,11 @@ PURE = (
     "gradtx fused pure call",
     "gradtx fused pure call, donating",
     "gradtx plain pure call",
-    "gradtx eager adapter",
+    "gradtx with compile=False",
     "Optax AdamW + clip, under jit, not donating",
     "Optax AdamW + clip, under jit",
 )
+NO_COMPILER = "gradtx with no compiler"
 # Each takes a minute to build.
 SLOW_PEERS = (
     "torch.compile(AdamW.step) + clip",
@@ -71,6 +74,13 @@ def ours(tx: gx.Transform, dtype: torch.dtype = torch.float32, compile: bool = T
         return _stepping(gx.Optimizer(params, tx, compile=compile), params[0].device, _fresh(params, grads))
 
     return build
+
+
+def _without_a_compiler(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+    optimizer = gx.Optimizer(params, _clipped(gx.adamw(LR)))
+    with mock.patch.dict(os.environ, CXX="no-such-compiler"), warnings.catch_warnings(action="ignore"):
+        optimizer.explain()  # The choice lasts.
+    return _stepping(optimizer, params[0].device, _fresh(params, grads))
 
 
 def _pure(tx: gx.Transform) -> "Builder":
@@ -264,6 +274,7 @@ CANDIDATES: dict[str, Builder] = {
     PURE[2]: _pure(gx.fuse(_clipped(gx.adamw(LR)), donate=True)),
     PURE[3]: _pure(_clipped(gx.adamw(LR))),
     PURE[4]: ours(_clipped(gx.adamw(LR)), compile=False),
+    NO_COMPILER: _without_a_compiler,
     PURE[5]: partial(_optax, donate=False),
     PURE[0]: peer(lambda params: torch.optim.AdamW(params, LR, foreach=True)),
     "optimi StableAdamW + clip": peer(_optimi),

@@ -11,6 +11,7 @@ from benchmarks.candidates import (
     HOSTS,
     LOW_BITS,
     MUONS,
+    NO_COMPILER,
     PURE,
     SOAPS,
     SPARSE,
@@ -27,14 +28,16 @@ class Case(NamedTuple):
 
 
 _FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
-_ELSEWHERE = *HOSTS, *MUONS, *SOAPS, *LOW_BITS, *SPARSE, *PURE[1:6]
+_ELSEWHERE = *HOSTS, *MUONS, *SOAPS, *LOW_BITS, *SPARSE, *PURE[1:6], NO_COMPILER
 _RAGGED = random.Random(0)
 
 CASES = {
     "gpt2": Case("GPT-2 small", gpt2_small(), [name for name in CANDIDATES if name not in _ELSEWHERE], 11),
     "pure": Case("GPT-2 small, by the fused pure call", gpt2_small(), [*PURE[:3], *PURE[5:]], 9),
-    "eager": Case("GPT-2 small, without kernels", gpt2_small(), [PURE[0], *PURE[3:5]], 7),
-    "pure-small": Case("1,000 tensors of 4,096, by the pure call and eagerly", [(4096,)] * 1000, list(PURE[:5]), 7),
+    "eager": Case("GPT-2 small, without kernels", gpt2_small(), [PURE[0], NO_COMPILER, *PURE[3:5]], 7),
+    "pure-small": Case(
+        "1,000 tensors of 4,096, by the pure call and eagerly", [(4096,)] * 1000, [*PURE[:5], NO_COMPILER], 7
+    ),
     "int8": Case("GPT-2 small, with 8-bit state", gpt2_small(), [BASELINE, *LOW_BITS], 11),
     "sparse": Case("256 rows of a table of 1,000,000 x 64", [(1_000_000, 64)], list(SPARSE), 101),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T", bound=Tensor)
 
 
 def _missing(name: str) -> RuntimeError:
@@ -55,11 +54,9 @@ def named_arguments(operation: object, args: Sequence[Any], kwargs: dict[str, An
     return dict(zip((each.name for each in schema(operation).arguments), args, strict=False)) | kwargs
 
 
-def without_memory(kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T:
-    """A CPU tensor of a class whose `__torch_dispatch__` does all its operations."""
-    made: T = _attribute(Tensor, "_make_wrapper_subclass")(kind, shape, strides, dtype=dtype, device="cpu")
-    _attribute(torch._C, "_set_throw_on_mutable_data_ptr")(made)  # Or C++ code would get a null pointer.
-    return made
+def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """On a GPU it takes one launch for many tensors."""
+    _attribute(torch, "_foreach_copy_")(list(targets), list(values))
 
 
 def version(tensor: Tensor) -> int:
@@ -164,22 +161,12 @@ def is_transformed() -> bool:
         raise _missing(str(error.name)) from None
 
 
-class Batching:
-    """As inside `vmap`, for several batches of different sizes that never meet. Random operations raise."""
+def let_vmap_view_bits() -> None:
+    """torch 2.11 has no rule for `Tensor.view(dtype)` under `vmap`, which codecs need."""
+    if _attribute(torch._C, "_dispatch_has_kernel_for_dispatch_key")("aten::view.dtype", "FuncTorchBatched"):
+        return
 
-    def __enter__(self) -> "Batching":
-        """If torch lacks one of the names, the step runs one tensor at a time."""
-        self._leave = torch._C._functorch._vmap_decrement_nesting
-        self._level = torch._C._functorch._vmap_increment_nesting(1, "error")
-        return self
+    def view(info: object, dims: tuple[int, None], tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+        return tensor.movedim(dims[0], 0).view(dtype), 0
 
-    def __exit__(self, *_: object) -> None:
-        self._leave()
-
-    def batched(self, stacked: Tensor) -> Tensor:
-        return torch._C._functorch._add_batch_dim(stacked, 0, self._level)
-
-    def stacked(self, tensor: Tensor, count: int) -> Tensor:
-        """The inverse. A tensor that is the same for the whole batch is repeated."""
-        stacked: Tensor = torch._C._functorch._remove_batch_dim(tensor, self._level, count, 0)
-        return stacked
+    torch.library.register_vmap(torch.ops.aten.view.dtype, view)

@@ -3,8 +3,10 @@
 import doctest
 import importlib
 import inspect
+import multiprocessing
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,10 +35,17 @@ def code_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_page_runs_as_a_script(page, tmp_path):
+def test_page_runs_as_a_script(page, tmp_path, monkeypatch):
+    """Each in a fresh process, forked from one that has imported torch, which takes longer than most pages."""
     (tmp_path / "page.py").write_text(code_of(page))
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
+    monkeypatch.chdir(tmp_path)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    process = context.Process(target=runpy.run_path, args=["page.py", None, "__main__"])
+    process.start()
+    process.join(600)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_architecture_page_quotes_the_compilers_real_output(capsys):

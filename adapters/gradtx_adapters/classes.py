@@ -192,7 +192,7 @@ class _SkipStepOptimizer(Optimizer):
         resolved, device, collectives = self._resolved, parameters.device, self._stepper.collectives
         collectives.start_step(parameters, None)
         inputs = self._ranks.average(resolved, parameters, collectives, self._observed_means())
-        hyperparameters = resolved.shared_values(groups.read_numbers(resolved, self.param_groups, {}), device)
+        hyperparameters = resolved.shared_values(groups.read_scalars(resolved, self.param_groups, {}), device)
         # With no parameters, a pure step only decides.
         step = Step(StepHooks(), device, self._holdings.shared, hyperparameters)
         step.run(resolved, [], {name: wide_scalar(value, device) for name, value in inputs.items()})

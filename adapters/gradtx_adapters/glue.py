@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
-from gradtx_adapters.optim.loaded import LoadReport
+from gradtx_adapters.optim.loading.mismatches import LoadReport
 from gradtx_adapters.optim.optimizer import Optimizer
 
 PREFIX = "optim/"

@@ -13,7 +13,7 @@ from gradtx.compiler.runtime.runner import Runner
 from gradtx.compiler.runtime.workspace import geometry_of
 from gradtx.compiler.tracing.row_use import RowUse
 from gradtx.compiler.tracing.tracer import rows_needed, trace, whole_tensor_stages
-from gradtx.core.engine import Exchange
+from gradtx.core.engine import AllReduce
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
@@ -26,20 +26,24 @@ def compile_step(
     parameters: ParameterSet,
     inputs: Sequence[str],
     collectives: Collectives,
-    exchange: Exchange | None,
+    all_reduce_totals: AllReduce | None,
     *,
-    native: bool,
+    why_no_kernels: str | None,
 ) -> Runner:
-    """A program for one step. Unless it is `native`, its kernels run as torch operations.
+    """A program for one step. With `why_no_kernels`, its plan runs on the torch back end.
 
     Raises:
         Unfusable: The parameters are beyond the compiler. A rule never is: it runs through torch.
         BackendError: Native kernels could not be built, or failed their self-test.
     """
-    if native:
+    if not why_no_kernels:
         building.check_device(parameters.device)
-    planned = plan(trace(resolved, parameters, parameters.members, inputs, exchange), collectives.replica_group)
+    planned = plan(
+        trace(resolved, parameters, parameters.members, inputs, all_reduce_totals), collectives.replica_group
+    )
     geometry = geometry_of(planned.step, parameters.group_count)
     with torch.inference_mode(False), torch.no_grad():
-        backend = building.build(planned, geometry, parameters.device) if native else TorchBackend()
+        backend = (
+            TorchBackend(why_no_kernels) if why_no_kernels else building.build(planned, geometry, parameters.device)
+        )
         return Runner(planned, geometry, backend, parameters, collectives)

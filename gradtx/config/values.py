@@ -74,10 +74,10 @@ def guessed(text: str) -> Any:
     return int(word) if re.fullmatch(r"[-+]?\d+", word) else number
 
 
-def read_numbers(value: Any, path: str) -> Any:
+def read_scalars(value: Any, path: str) -> Any:
     """A hyperparameter with numbers in place of text, and a tuple in place of a list."""
     if is_list(value):
-        return tuple(read_numbers(each, path) for each in value)
+        return tuple(read_scalars(each, path) for each in value)
     if isinstance(value, str) and as_number(value) is None:
         raise ValueError(f"{path} must be a number, but is {value!r}.")
     return as_number(value) if isinstance(value, str) else value

@@ -2,11 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from gradtx.core.axes import Shape
-from gradtx.core.blocks import shape_of_blocks
+from gradtx.core.blocks import map_blocks
+from gradtx.core.limits import MOST_BLOCK, check_count
 from gradtx.core.numerics import element_index
 from gradtx.core.rules import Entries, signature_keywords
 
@@ -27,20 +31,50 @@ class Codec:
             on a count in the state and on the element's position, so a resume is exact. For the initial state
             it is None.
         decode: `(stored, **extras) -> value`. Where there are extras, masked elements are decoded and encoded again.
+        block: Show both functions one block at a time, as a vector of up to this many elements. So `value.amax()` is
+            the block's, and each extra is one number. A block ends where its row does, and a row is one index of
+            dimension 0. The state of a parameter with no dimensions is not encoded.
+        suits: `(shape) -> bool` tells which parameters' state it stores. The default is all.
+        wider: The codec for entries whose `min_state_bits` are more than this one stores. By default such entries are
+            not encoded.
 
-    >>> half = gx.Codec(encode=lambda value: value.half(), decode=lambda stored: stored.float())
-    >>> tx = gx.map_stages(gx.trace(), lambda stage: stage.replace(codec=half))
-    >>> tx.init(torch.ones(2))["trace"]["params"]["param"]
-    {'momentum_buffer': tensor([0., 0.], dtype=torch.float16)}
+    Attributes:
+        encode: Encodes a whole tensor, also if there are blocks.
+        decode: Decodes one.
+
+    >>> def encode(block):
+    ...     scale = (block.abs().amax() / 127).clamp(min=1e-30)
+    ...     return (block / scale).round().to(torch.int8), {"scale": scale}
+    >>> absmax = gx.Codec(encode, lambda codes, *, scale: codes * scale, block=32)
+    >>> tx = gx.map_stages(gx.trace(), lambda stage: stage.replace(codec=absmax))
+    >>> state = tx.init(torch.ones(3, 64))["trace"]["params"]["param"]
+    >>> state["momentum_buffer"].dtype, state["momentum_buffer_scale"].shape
+    (torch.int8, torch.Size([3, 2]))
     """
 
-    _in_blocks = False  # Whether each extra has a number for each block, as `blocks.py` defines them.
-    _wider: "Codec | None" = None  # For the entries that need more bits. With none, they are stored as they are.
+    # A codec that was pickled in format 1 may lack these.
+    block: int | None = None
+    suits: Callable[[Shape], bool] | None = None
+    wider: "Codec | None" = None
 
-    def __init__(self, encode: Callable[..., Tensor | tuple[Tensor, Entries]], decode: Callable[..., Tensor]) -> None:
+    def __init__(
+        self,
+        encode: Callable[..., Tensor | tuple[Tensor, Entries]],
+        decode: Callable[..., Tensor],
+        block: int | None = None,
+        *,
+        suits: Callable[[Shape], bool] | None = None,
+        wider: "Codec | None" = None,
+    ) -> None:
         if not callable(encode) or not callable(decode):
             raise TypeError(f"A codec takes two functions, but got {encode!r} and {decode!r}.")
-        self.encode, self.decode = encode, decode
+        if not (suits is None or callable(suits)) or not isinstance(wider, Codec | None):
+            raise TypeError(f"suits must be a function and wider a Codec, but they are {suits!r} and {wider!r}.")
+        if block is not None:
+            check_count("block", block, 1, MOST_BLOCK)
+        self.block, self.suits, self.wider = block and int(block), suits, wider
+        self.encode = partial(_encode_blocks, encode, self.block) if self.block else encode
+        self.decode = partial(_decode_blocks, decode, self.block) if self.block else decode
         try:
             required, optional, _ = signature_keywords(encode, ("value",))
         except ValueError:  # A built-in function, such as `Tensor.half`, has no signature.
@@ -48,30 +82,80 @@ class Codec:
         self.takes_noise = "noise" in required + optional
 
     def __repr__(self) -> str:
-        names = (getattr(function, "__name__", repr(function)) for function in (self.encode, self.decode))
-        return f"Codec({', '.join(names)})"
+        given: list[Any] = [self.encode, self.decode]
+        names = [_name(function.args[0] if self.block else function) for function in given]
+        return f"Codec({', '.join(names)}{f', block={self.block}' if self.block else ''})"
 
-    def _suits(self, shape: Shape) -> bool:
-        """Whether it stores the entries of such a parameter. The others' stay as they are."""
-        return True
+
+def is_suited(codec: Codec, shape: Shape) -> bool:
+    """Whether it stores the entries of such a parameter. The others' stay as they are."""
+    return (bool(shape) or not codec.block) and (codec.suits is None or codec.suits(shape))
 
 
 def encoded(codec: Codec, value: Tensor, count: Tensor | None = None, salt: int = 0) -> tuple[Tensor, Entries]:
     """The stored tensor and the extras."""
-    if not value.numel():
+    if not codec.block and not value.numel():
         # Reductions such as `amax` refuse an empty tensor, and only the dtypes matter.
         stored, extras = encoded(codec, value.new_zeros([max(1, size) for size in value.shape]))
-        if codec._in_blocks:
-            extras = {name: each.new_empty(shape_of_blocks(value.shape)) for name, each in extras.items()}
         return stored.new_empty(value.shape), extras
+    return encoded_elements(codec, value, count, salt)
+
+
+def encoded_elements(codec: Codec, value: Tensor, count: Tensor | None, salt: int) -> tuple[Tensor, Entries]:
+    """The same for a tensor that has elements. It reads no size, so one trace serves all shapes."""
     options = {"noise": None if count is None else rounding_noise(value, count, salt)} if codec.takes_noise else {}
-    returned = codec.encode(value, **options)
+    return _checked(codec, codec.encode(value, **options), value)
+
+
+def has_shape(tensor: Tensor, like: Tensor) -> bool:
+    """The compiler knows this function, so the check does not count as a codec's use of sizes."""
+    if has_torch_function((tensor, like)):
+        is_same: bool = handle_torch_function(has_shape, (tensor, like), tensor, like)
+        return is_same
+    return tensor.shape == like.shape
+
+
+def _checked(source: object, returned: Any, value: Tensor) -> tuple[Tensor, Entries]:
     stored, extras = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
     if not isinstance(extras, Mapping) or not all(isinstance(each, Tensor) for each in (stored, *extras.values())):
-        raise TypeError(f"{codec!r} must encode to a tensor, or to a tensor and a dict of tensors.")
-    if stored.shape != value.shape:
-        raise ValueError(f"{codec!r} must keep the shape {tuple(value.shape)}, but encodes to {tuple(stored.shape)}.")
+        raise TypeError(f"{_name(source)} must encode to a tensor, or to a tensor and a dict of tensors.")
+    if not has_shape(stored, value):
+        raise ValueError(
+            f"{_name(source)} must keep the shape {tuple(value.shape)}, but encodes to {tuple(stored.shape)}."
+        )
     return stored, dict(extras)
+
+
+def _encode_blocks(
+    encode: Callable[..., Any], size: int, value: Tensor, **options: Tensor | None
+) -> tuple[Tensor, Entries]:
+    def encode_block(vectors: Entries, scalars: Entries) -> tuple[Tensor, Entries]:
+        returned = encode(vectors["value"], **{name: vectors.get(name) for name in options})
+        stored, extras = _checked(encode, returned, vectors["value"])
+        return stored, {name: _as_scalar(encode, name, each) for name, each in extras.items()}
+
+    noise = {name: each.expand_as(value) for name, each in options.items() if each is not None}
+    return map_blocks(encode_block, size, {"value": value, **noise}, {})
+
+
+def _as_scalar(encode: object, name: str, extra: Tensor) -> Tensor:
+    if extra.ndim and not has_shape(extra, extra.new_empty([1] * extra.ndim)):
+        raise ValueError(
+            f"{_name(encode)} sees one block, so its extra {name!r} must be one number, but has shape "
+            f"{tuple(extra.shape)}."
+        )
+    return extra.reshape(()) if extra.ndim else extra
+
+
+def _decode_blocks(decode: Callable[..., Tensor], size: int, stored: Tensor, **extras: Tensor) -> Tensor:
+    def decode_block(vectors: Entries, scalars: Entries) -> tuple[Tensor, Entries]:
+        return decode(vectors["stored"], **scalars), {}
+
+    return map_blocks(decode_block, size, {"stored": stored}, extras)[0]
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", None) or repr(function)
 
 
 def extra_name(entry: str, extra: str) -> str:

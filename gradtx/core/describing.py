@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.axes import STAND_IN_SIZES, DimAxes, Shape, full_dims, is_in_order
-from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name
+from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, is_suited
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries
@@ -87,16 +87,15 @@ class Describer:
     ) -> None:
         self.initial = StandIns(init)
         self._codec, self._unmasked, self._min_bits, self._is_optional = codec, unmasked, min_bits, is_optional
-        self._extras = StandIns(lambda value: encoded(codec, value)[1] if codec else {})
         self.describe = functools.lru_cache(maxsize=4096)(self._describe)
 
     def _describe(self, shape: Shape, dtype: torch.dtype, outline: Outline) -> dict[str, EntrySpec]:
         specs, working = {}, working_dtype(dtype)
-        codec = self._codec if self._codec and self._codec._suits(shape) else None
-        stored_as, extras = _encoded_form(codec, shape, working) if codec else (None, ())
-        in_blocks = set()
+        codec = self._codec if self._codec and is_suited(self._codec, shape) else None
+        stored_as, extras = encoded_form(codec, shape, working) if codec else (None, ())
         shapes = {name: entry_shape for name, entry_shape, _ in outline}
-        codecs_own: dict[str, DimAxes | None] = {}
+        dtypes = {name: entry_dtype for name, _, entry_dtype in outline}
+        codecs_own: dict[str, EntrySpec] = {}
         if codec and (unknown := self._min_bits.keys() - shapes.keys()):
             self._warn_unless_made(unknown, dtype)
         for name, entry_shape, entry_dtype in outline:
@@ -109,22 +108,21 @@ class Describer:
             own, widened = _wide_enough(codec, shape, working, self._min_bits.get(name, 0))
             specs[name] = specs[name]._replace(
                 is_encoded=own is not None,
-                extras=_encoded_form(own, shape, working)[1] if own else (),
+                extras=encoded_form(own, shape, working)[1] if own else (),
+                block=own.block or 0 if own else 0,
                 widened=widened,
                 idle_extras=extras if widened else (),
-                stored_as=_encoded_form(own, shape, working)[0] if own else made_dtype or working,
+                stored_as=encoded_form(own, shape, working)[0] if own else made_dtype or working,
                 narrowest=stored_as,
             )
-            for extra in extras:
-                if (key := extra_name(name, extra)) in shapes and codec._in_blocks:
-                    codecs_own[key] = ((0,), ()) if len(shape) > 1 else ((),)
-                    in_blocks.add(key)
-                elif key in shapes:
-                    codecs_own[key] = self._extras.find(extra, shapes[key], shape, working).dims
-        if codec and codec.takes_noise and NOISE_COUNT in specs:
-            codecs_own[NOISE_COUNT] = ()
-        for name, dims in codecs_own.items():
-            specs[name] = EntrySpec(specs[name].dtype, dims, belongs_to_codec=True, in_blocks=name in in_blocks)
+            for each in (each for each in (codec, own) if each):
+                for extra in encoded_form(each, shape, working)[1]:
+                    if (key := extra_name(name, extra)) in shapes:
+                        dims = _dims_of_extra(each, extra, shapes[key], shape, working)
+                        codecs_own[key] = EntrySpec(dtypes[key], dims, block=each.block or 0, is_idle=each is not own)
+                if each.takes_noise and NOISE_COUNT in shapes:
+                    codecs_own[NOISE_COUNT] = EntrySpec(dtypes[NOISE_COUNT], ())
+        specs |= {name: spec._replace(belongs_to_codec=True) for name, spec in codecs_own.items()}
         return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
 
     def _warn_unless_made(self, names: set[str], dtype: torch.dtype) -> None:
@@ -134,17 +132,28 @@ class Describer:
             warnings.warn(f"min_state_bits names {unknown}, but init makes the entries {sorted(made)}.", stacklevel=2)
 
 
+def _dims_of_extra(codec: Codec, name: str, extra_shape: Shape, shape: Shape, dtype: torch.dtype) -> DimAxes | None:
+    if codec.block:
+        return ((0,), ()) if len(shape) > 1 else ((),)
+    return _extras_of(codec).find(name, extra_shape, shape, dtype).dims
+
+
+@functools.lru_cache(maxsize=256)
+def _extras_of(codec: Codec) -> StandIns:
+    return StandIns(lambda value: encoded(codec, value)[1])
+
+
 def _wide_enough(codec: Codec, shape: Shape, dtype: torch.dtype, min_bits: int) -> tuple[Codec | None, int]:
     """The first of a codec and its wider ones that stores so many bits, and how many came before it."""
     found: Codec | None = codec
     steps = 0
-    while found and 8 * _encoded_form(found, shape, dtype)[0].itemsize < min_bits:
-        found, steps = found._wider, steps + 1
+    while found and (not is_suited(found, shape) or 8 * encoded_form(found, shape, dtype)[0].itemsize < min_bits):
+        found, steps = found.wider, steps + 1
     return found, steps
 
 
 @functools.lru_cache(maxsize=4096)
-def _encoded_form(codec: Codec, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype, tuple[str, ...]]:
+def encoded_form(codec: Codec, shape: Shape, dtype: torch.dtype) -> tuple[torch.dtype, tuple[str, ...]]:
     """The dtype that the codec stores, and the names of its extras."""
     try:
         with torch.device("meta"):

@@ -1,9 +1,9 @@
 """One step of a chain over flat tensors. The meaning of gates, offers and totals is defined here, once.
 
-The eager path runs this on real tensors. The compiler runs it on stand-ins, with hooks that record.
+The interpreter runs this on real tensors. The compiler runs it on stand-ins, with hooks that record.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 
 from gradtx.core import reporting, totals
-from gradtx.core.entries import Coding, DecodedBlocks, EntrySpecs
+from gradtx.core.decoding import DecodedEntries
+from gradtx.core.entries import Coding, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
-from gradtx.core.numbers import HyperparameterValues
 from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.ordering import gives_updates
 from gradtx.core.placing import CAUGHT_UP_TO, PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
 from gradtx.core.resolving import CHAIN, RATE, ResolvedChain, schedule_metric
 from gradtx.core.rules import Entries, Output, Rule, each_tensor
+from gradtx.core.scalars import HyperparameterValues
 
 State: TypeAlias = dict[str, Entries]  # By stage.
 Condition: TypeAlias = Tensor | None  # None is known to be true.
-Exchange: TypeAlias = Callable[[list[str], list[Tensor]], list[Tensor]]  # As `StepHooks.exchange`.
+AllReduce: TypeAlias = Callable[[list[str], list[Tensor]], list[Tensor]]  # As `StepHooks.all_reduce_totals`.
 
 
 class StepHooks:
@@ -59,7 +60,7 @@ class StepHooks:
         stacked = torch.stack([value for _, value in values])
         return stacked.sum() if operation == "sum" else stacked.amax()
 
-    def exchange(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
+    def all_reduce_totals(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
         """Combine scalars further, with the ranks that hold the other parameters."""
         return values
 
@@ -84,14 +85,7 @@ class ParamInFlight:
     sealed_by: str | None = None
     weight: Tensor | None = None  # The parameter as rules see it, once one has asked.
     caught_up_to: dict[PlacedStage | None, Tensor] = field(default_factory=dict)  # By counter, before the step.
-    decoded: DecodedBlocks | None = None  # Of the stage that is running.
-
-    def coding(self, placed: PlacedStage) -> Coding:
-        return Coding(placed.stage.codec, self.specs.get(placed.name, {}))
-
-    def encode_blocks(self, placed: PlacedStage) -> None:
-        if self.decoded:
-            self.state[placed.name], self.decoded = self.decoded.encode(), None
+    decoded: DecodedEntries | None = None  # Of the stage that is running.
 
 
 @dataclass
@@ -121,9 +115,6 @@ class Step:
         self._schedules: Entries = {}
         self._period_counts: dict[PlacedStage | None, Tensor] = {}  # As they stood before the step.
         self._is_shut = False
-        self._portion = "whole"
-        self._part_names: list[str] = []  # Of the totals that are still to come, in a portion.
-        self._parts: Entries = {}
 
     def run(self, resolved: ResolvedChain, params: list[ParamInFlight], inputs: Entries) -> None:
         absent = [own for own in params if own.update is None]
@@ -136,8 +127,6 @@ class Step:
             if own.update is not None:
                 own.update = own.update.to(working_dtype(own.param.dtype))
         self._resolved, self._keeps_record = resolved, "steps" in self.shared.get(CHAIN, {})
-        self._portion, self._part_names, shared = resolved.portion, list(resolved.parts), dict(self.shared)
-        self._parts = {name: inputs[name] for name in resolved.parts if self._portion == "last"}
         scope = _Scope(params, dict(inputs), {})
         _offer(scope, {RATE: wide_scalar(1.0, self.device)})
         for position, step in enumerate(resolved.steps):
@@ -154,9 +143,7 @@ class Step:
                 # Adding -0.0 keeps every number's bits. Adding 0.0 would flip a parameter that is -0.0.
                 own.update = _or_else(_both(moves, own.mask), own.update, -0.0)
         self.metrics["skipped"] = wide_scalar(self._skipped, self.device)
-        if self._portion == "early":
-            self.shared, self.metrics = shared, self._parts
-        elif CHAIN in self.shared:
+        if CHAIN in self.shared:
             self._count(self.shared[CHAIN])
 
     def _count(self, old: Entries) -> None:
@@ -213,8 +200,8 @@ class Step:
                     is_idle = self._is_shut or self.hooks.is_false(due)
                     if not is_idle and (parts := self._run_on_tensor(placed, rule, scope, own, due)):
                         results.append((own, parts))
-                    if is_last:
-                        own.encode_blocks(placed)
+                    if is_last and own.decoded:
+                        own.state[placed.name], own.decoded = own.decoded.encode(self.hooks.hold), None
                 self._total(placed, rule, scope, results)
             else:
                 self._run_once(placed, rule, scope, self._resolved.guards.get((placed.name, position - 1)))
@@ -252,12 +239,16 @@ class Step:
             state = own.state.get(placed.name, {})
             if remainder := next((each for each in placed.stage.remainders if each.entry in state), None):
                 keywords = {"remainder": remainder.read, "entry": remainder.entry, "stored_dtype": own.param.dtype}
+                state = self._decoded(placed, own, [remainder.entry]).entries
                 invocation = Invocation(placed.name, _add_remainder, weight.device, state, (weight, weight), keywords)
-                invocation.coding = own.coding(placed)
                 own.weight = self.hooks.invoke(invocation, own).update
                 break
         assert own.weight is not None
         return own.weight
+
+    def _decoded(self, placed: PlacedStage, own: ParamInFlight, only: Collection[str] | None = None) -> DecodedEntries:
+        coding, stored = Coding(placed.stage.codec, own.specs.get(placed.name, {})), own.state.get(placed.name, {})
+        return DecodedEntries(placed.name, coding, stored, own.param, lambda each: self.hooks.invoke(each, own), only)
 
     def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope, guard: reporting.Guard | None) -> None:
         state = self.shared.get(placed.name, {})
@@ -269,8 +260,6 @@ class Step:
             self.shared[placed.name] = self._held(state, result.state, scope.open)
         self._report(placed, result.metrics)
         _offer(scope, result.offers)
-        if result.inputs and self._portion == "early" and self._parts and "inputs" not in keywords:
-            raise ValueError(f"To replace an input inside backward, after a total, {placed.name} must take `inputs`.")
         scope.inputs.update(result.inputs)
         if result.open is not None:
             if guard:
@@ -301,27 +290,24 @@ class Step:
         grad = param.new_zeros(()).expand_as(param) if own.update is None else own.update
         if rule.always:
             grad = _or_else(own.present, grad, 0.0)
-        state = own.state.get(placed.name, {})
+        own.decoded = own.decoded or self._decoded(placed, own)
+        state = own.decoded.entries
         available = {**scope.inputs, **own.offers, **self._reserved(rule, own)}
         keywords = self._keywords(placed, rule, own.hyperparameters, available, param.device)
         present, mask = (None, None) if rule.always else (own.present, own.mask)
         present = _both(present, due)
-        coding = own.coding(placed)
-        if coding.in_blocks:
-            own.decoded = own.decoded or DecodedBlocks(coding, state, param.dtype)
-            state, coding = own.decoded.entries, Coding(None, own.decoded.specs)
-        invocation = Invocation(placed.name, rule, param.device, state, (grad, param), keywords, own.sealed_by, coding)
-        invocation.mask = mask if coding.codec else None
         if placed.stage.watch and "next_state" in keywords:
-            _show_watched(invocation, own, placed.watched, placed.stage.watch.entries)
+            watched = [self._decoded(each, own, placed.stage.watch.entries).entries for each in placed.watched]
+            keywords["next_state"] = {name: entry for entries in watched for name, entry in entries.items()}
+        invocation = Invocation(
+            placed.name, rule, param.device, state, (grad, param), keywords, sealed_by=own.sealed_by
+        )
         result = self.hooks.invoke(invocation, own)
         if result.state:
             is_open = _both(_on(scope.open, own), present)
-            held = self._held(state, result.state, is_open, mask, coding.specs)
-            if own.decoded:
-                own.decoded.change(held, is_open, mask)
-            else:
-                own.state[placed.name] = held
+            own.decoded.change(
+                self._held(state, result.state, is_open, mask, own.specs.get(placed.name)), is_open, mask
+            )
         own.offers.update(result.offers)
         if placed.name in self._resolved.with_rate:
             own.lr = result.metrics.pop(reporting.APPLIED_LR, keywords.get("lr", own.lr))
@@ -370,11 +356,7 @@ class Step:
             else wide_scalar(totals.neutral(part), self.device)
             for operation, (name, part) in zip(operations, keys, strict=True)
         ]
-        if self._portion == "early":
-            self._parts |= {self._part_names.pop(0): part for part in local}
-        elif self._portion == "last":
-            local = [self._parts[self._part_names.pop(0)] for _ in local]
-        combined = dict(zip(keys, self.hooks.exchange(operations, local), strict=True))
+        combined = dict(zip(keys, self.hooks.all_reduce_totals(operations, local), strict=True))
         finished = {
             name: totals.finish(kind, {part: combined[name, part] for part in totals.PARTS[kind]})
             for name, kind in rule.totals.items()
@@ -391,8 +373,7 @@ class Step:
     ) -> Entries:
         entries = dict(old)
         for name, entry in new.items():
-            # The elements of an encoded entry were held as it was encoded.
-            is_masked = mask is not None and specs and specs[name].is_elementwise and not specs[name].is_encoded
+            is_masked = mask is not None and specs and specs[name].is_elementwise
             condition = _both(is_open, mask) if is_masked else is_open
             if entry is not old[name]:
                 entries[name] = entry if condition is None else self.hooks.hold(condition, entry, old[name])
@@ -449,18 +430,6 @@ def _add_remainder(
     stored_dtype: torch.dtype,
 ) -> Output:
     return Output(param + remainder(state[entry], param, stored_dtype))
-
-
-def _show_watched(
-    invocation: Invocation, own: ParamInFlight, watched: list[PlacedStage], names: tuple[str, ...]
-) -> None:
-    for placed in watched:
-        coding = own.coding(placed)
-        entries = coding.only(own.state.get(placed.name, {}), names)
-        if coding.in_blocks:
-            entries, coding = coding.decode(entries, invocation.tensors[0].dtype), Coding(None, {})
-        invocation.watched.append(entries)
-        invocation.watched_codings.append(coding)
 
 
 def _change_basis(rule: Rule, own: ParamInFlight) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gradtx.core import totals
-from gradtx.core.entries import Coding
 from gradtx.core.numerics import wide_scalar, widen
 from gradtx.core.rules import Entries, Output, Rule
 from gradtx.torch_internals import version
@@ -48,20 +47,13 @@ class Invocation:
     state: Entries
     tensors: tuple[Tensor, ...]  # (grad, param), or none for a rule that runs once.
     keywords: dict[str, Any]
+    has_blocks: bool = False  # Whether the rule is a codec's that works on blocks.
     sealed_by: str | None = None
-    coding: Coding = field(default_factory=lambda: Coding(None, {}))
-    mask: Tensor | None = None  # Holds the elements of encoded entries.
-    watched: list[Entries] = field(default_factory=list)  # For each watched stage, as they are stored.
-    watched_codings: list[Coding] = field(default_factory=list)
     keeps_narrow: bool = False  # Whether a 16-bit update is left for the caller to widen.
 
     def run(self, users_code: Callable[[], AbstractContextManager[object]] = nullcontext) -> Result:
-        """Decode, run the rule, hold elements and encode. All of the user's functions run inside `users_code()`."""
-        keywords, state = self.keywords, self.state
-        if self.coding.codec or self.watched:
-            with users_code():
-                state, keywords = self.coding.decode(state, self.tensors[0].dtype), self._with_watched(keywords)
-        output = self._output(state, keywords, users_code)
+        """The user's function runs inside `users_code()`."""
+        state, output = self.state, self._output(self.state, self.keywords, users_code)
         rule, values = self.rule, output.values
         for name in values:
             if name not in rule.offers and name not in rule.metrics and name not in rule.totals:
@@ -71,10 +63,6 @@ class Invocation:
                 raise ValueError(f"{self.stage} declares the offer {name!r}, but did not return it.")
         self._check_devices(output, state)
         new = {name: self._entry(name, entry, state) for name, entry in output.state.items()}
-        if self.coding.codec:
-            with users_code():
-                new = self.coding.encode(new, state, self.state, self.mask)
-            new = {name: self._entry(name, entry, self.state) for name, entry in new.items()}
         return Result(
             update=self._update(output.update),
             state=new,
@@ -85,12 +73,6 @@ class Invocation:
             inputs={name: widen(value) for name, value in output.inputs.items()},
         )
 
-    def _with_watched(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        shown: Entries = {}
-        for coding, stored in zip(self.watched_codings, self.watched, strict=True):
-            shown.update(coding.decode(stored, self.tensors[0].dtype))
-        return {**keywords, "next_state": shown} if self.watched else keywords
-
     def _output(
         self, given: Entries, keywords: dict[str, Any], users_code: Callable[[], AbstractContextManager[object]]
     ) -> Output:
@@ -100,7 +82,7 @@ class Invocation:
             tensors = tuple(widen(each) for each in tensors)
             state = {name: widen(each) if each.dtype == torch.float32 else each for name, each in state.items()}
         arguments = [*tensors, *state.values(), *keywords.values()]
-        arguments += [entry for entries in self.watched for entry in entries.values()]
+        arguments += keywords.get("next_state", {}).values()
         before = _versions(arguments)
         with users_code():
             returned = self.rule.function(state, *tensors, **keywords)

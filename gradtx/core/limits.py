@@ -7,6 +7,7 @@ MOST_NESTED_PARTITIONS = 32
 MOST_NAMES = 1_000  # That one rule offers, reports or takes.
 MOST_VALUES = 1_000  # Of one hyperparameter, or pieces of one schedule.
 MOST_WINDOW = 1_000_000
+MOST_BLOCK = 16_384  # Elements in a codec's block. Kernels keep one on the stack, or in registers.
 MOST_ITERATIONS = 1_000
 MOST_FACTOR_SIZE = 100_000  # The side of a preconditioner, which then takes 40 GB.
 MOST_FUSED_OPERATIONS = 10_000  # Of one rule. One with more runs through torch, since it would take minutes to build.

@@ -53,7 +53,7 @@ def upgraded(stage: Stage, name: str, param: Tensor, entries: Entries) -> Entrie
             values[key] = entries[key].to(dtype)
     if not values:
         return entries
-    stored = Coding(coding.codec, {key: coding.specs[key] for key in values}).encode_initial(values, param)
+    stored = coding.encode(values, param)
     return entries | {key: entry for key, entry in stored.items() if key != NOISE_COUNT}
 
 

@@ -3,12 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core import numbers, reporting
+from gradtx.core import reporting, scalars
 from gradtx.core.hyperparameters import HyperparameterSpec, PlacedHyperparameter, Scalar
 from gradtx.core.limits import MOST_NESTED_PARTITIONS, MOST_STAGES, check_limit
 from gradtx.core.numerics import wide_scalar
@@ -23,11 +23,10 @@ RATE = "rate"  # The one offer that always exists: 1, times the factors of the s
 
 class ResolvedChain:
     def __init__(self, items: tuple[Item, ...]) -> None:
+        self.items = items
         self.stages: list[PlacedStage] = []
         self.partitions: list[PlacedPartition] = []
         self.inputs: dict[str, str | None] = {}  # Maps a required input to the error for its absence.
-        self.portion: Literal["whole", "early", "last"] = "whole"  # See `portions.py`.
-        self.parts: dict[str, str] = {}  # Of the totals, as portions hand them on, each with "sum" or "max".
         self._size = 0
         self.steps = self._place(items, (), _Names(CHAIN))
         self._name_metrics()
@@ -39,7 +38,7 @@ class ResolvedChain:
         self.hyperparameters = [each for placed in self.stages for each in placed.hyperparameters.values()]
         self.shared_hyperparameters = [each for each in self.hyperparameters if each.is_shared]
         self.hyperparameter_names = {name for each in self.hyperparameters for name in (each.key, each.full_name)}
-        self.group_row, self.shared_row = numbers.group_row(self.steps), numbers.shared_row(self.steps)
+        self.group_row, self.shared_row = scalars.group_row(self.steps), scalars.shared_row(self.steps)
         self.has_totals = any(rule.totals for placed in self.stages for rule in placed.stage.rules)
         self.always_takes_offers = always_takes_offers(self.stages)
         self.rounding_stages = [placed for placed in self.stages if placed.stage.remainders]
@@ -62,8 +61,8 @@ class ResolvedChain:
     def hyperparameters_on(self, route: Route) -> list[PlacedHyperparameter]:
         return [each for placed in self.stages_on(route) for each in placed.hyperparameters.values()]
 
-    def shared_values(self, rows: Sequence[Scalar], device: torch.device) -> numbers.HyperparameterValues:
-        """The hyperparameters of the rules that run once, from the rows of a step's numbers."""
+    def shared_values(self, rows: Sequence[Scalar], device: torch.device) -> scalars.HyperparameterValues:
+        """The hyperparameters of the rules that run once, from the rows of a step's scalars."""
         return self.shared_row.values(self.shared_hyperparameters, rows[len(rows) - self.shared_row.width :], device)
 
     def names_by_stage(self, routes: Iterable[tuple[str, Route]]) -> dict[str, list[str]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradtx.core.axes import Shape
 from gradtx.core.codecs import Codec
 from gradtx.core.describing import Describer, Outline
-from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.entries import Coding, Encoder, EntrySpec, encoded_in_pieces
 from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.numerics import without_autocast, working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
@@ -21,8 +21,6 @@ from gradtx.torch_internals import constant_when_compiled
 
 # Keywords that the engine fills in for any rule that names them.
 RESERVED = ("stored_dtype", "has_gradient", "next_state", "inputs")
-
-Encode: TypeAlias = Callable[[Coding, Entries, Tensor, str], Entries]
 
 
 class Initializer:
@@ -137,11 +135,11 @@ class Stage:
         changes["rules"] = tuple(changes.get("rules", self.rules))
         return dataclasses.replace(self, **changes)
 
-    def initial_entries(self, name: str, param: Tensor, encode: Encode = Coding.encode_initial) -> Entries:
+    def initial_entries(self, name: str, param: Tensor, encoder: Encoder = encoded_in_pieces) -> Entries:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
             entries = _made_by(self.init, param, name)
-            stored = encode(self.coding(param, entries, name), entries, param, name) if self.codec else entries
+            stored = self.coding(param, entries, name).encode(entries, param, name, encoder)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
         # What a codec has narrowed is a copy already, and wide copies would set the peak of a run's memory.

@@ -38,12 +38,16 @@ class Fused(Transform):
         """None where the plain rules must run."""
         # Here, so that importing gradtx does not load the compiler.
         from gradtx.execution.pure_step import NotFused, PureStepper
+        from gradtx.tensors.parameters import Role
 
         if is_transformed():
             return None
         with self._lock:
             if not self._steppers:
-                self._steppers += [PureStepper(self, "update", self._donate), PureStepper(chain(), "param", False)]
+                self._steppers += [
+                    PureStepper(self, Role.UPDATE, self._donate),
+                    PureStepper(chain(), Role.NEW_PARAM, False),
+                ]
             try:
                 return self._steppers[which].step(state, grads, params, inputs)
             except NotFused as refusal:

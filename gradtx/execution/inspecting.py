@@ -40,7 +40,7 @@ class Inspector:
         was_guarded, self._is_guarded = self._is_guarded, False
         finding, odd = self._check.compare(written, grads)
         # Tensors that shared memory may have moved apart.
-        if finding == Finding.CHANGED or (finding == Finding.MOVED and was_guarded and self.parameters.why_eager):
+        if finding == Finding.CHANGED or (finding == Finding.MOVED and was_guarded and self.parameters.fallback_reason):
             return None
         if self._is_in_place and (finding == Finding.MOVED or not was_guarded):
             spans, sharing = _find_sharing(written)
@@ -103,7 +103,7 @@ class Inspector:
         return grad if part is local(grad) else part
 
 
-def why_eager(parameters: ParameterSet, written: Sequence[Tensor]) -> str | None:
+def fallback_reason(parameters: ParameterSet, written: Sequence[Tensor]) -> str | None:
     """Why kernels cannot work on these tensors. Tensors that nothing could write are refused."""
     parts = list(map(local, written))
     for position, part in enumerate(parts):
@@ -138,7 +138,7 @@ def _find_sharing(written: Sequence[Tensor]) -> tuple[list[memory.Span], list[in
 
 def _fits(parameters: ParameterSet) -> bool:
     """Whether kernels may be given these tensors."""
-    return parameters.why_eager is None and parameters.device.type in memory.ADDRESSED_DEVICES
+    return parameters.fallback_reason is None and parameters.device.type in memory.ADDRESSED_DEVICES
 
 
 def _is_sparse_by_rows(grad: Tensor) -> bool:

@@ -45,17 +45,18 @@ class Metrics(Mapping[str, Tensor]):
 
 
 class MetricLister:
-    """Gives a step's metrics as one vector, in the order of their names."""
+    """Puts a step's metrics into the order of their names."""
 
     def __init__(self) -> None:
-        self._known: tuple[object, Tensor] | None = None
+        self._known: tuple[object, Tensor, dict[str, int]] | None = None
 
-    def __call__(self, metrics: Metrics) -> Tensor:
+    def __call__(self, metrics: Metrics) -> Metrics:
         positions, values = metrics.positions, metrics.vector
         if self._known is None or self._known[0] is not positions:
             order = torch.tensor(list(positions.values()), dtype=torch.int64, device="cpu")
-            self._known = positions, order.to(values.device, non_blocking=True)
-        return values[self._known[1]]
+            listed = {name: at for at, name in enumerate(positions)}
+            self._known = positions, order.to(values.device, non_blocking=True), listed
+        return Metrics(self._known[2], values[self._known[1]])
 
 
 def metric_names(resolved: ResolvedChain, parameters: Iterable[tuple[str, Route]]) -> list[str]:
@@ -65,9 +66,6 @@ def metric_names(resolved: ResolvedChain, parameters: Iterable[tuple[str, Route]
     templates = [(stage, reporting.RATE_OF) for stage in passing if stage in resolved.with_rate]
     templates += [(stage, template) for (stage, _), template in resolved.guarded_norms.items()]
     names += dict.fromkeys(template.replace("{}", name) for stage, template in templates for name in passing[stage])
-    if resolved.portion == "early":
-        shared = {name for placed in resolved.stages for name in placed.shared_metrics.values()}
-        return [*resolved.parts, *(name for name in names if name not in shared)]
     for guard in resolved.guards.values():
         names += [guard.tripped, *(name for pair in guard.watched.values() for name in pair)]
     return ["skipped", *names, reporting.SKIPS, reporting.STEP_HIGH, reporting.STEP_LOW, reporting.NEXT_ROW]

@@ -1,4 +1,4 @@
-"""What compiled and eager steps have in common."""
+"""What the two ways to run a step have in common: the interpreter, and a plan on a back end."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,10 +15,10 @@ Level = Literal["graph", "plan", "source"]
 class Program(Protocol):
     """One chain's step, for one parameter set and one list of inputs. It holds no tensor of the user's."""
 
-    def prepare(self, tensors: StepTensors, numbers: Sequence[Scalar]) -> AbstractContextManager[Callable[[], Tensor]]:
+    def prepare(self, tensors: StepTensors, scalars: Sequence[Scalar]) -> AbstractContextManager[Callable[[], Tensor]]:
         """Do all that can fail on bad input, and change nothing. Give a function that writes and returns the metrics.
 
-        `numbers` are laid out as `core/numbers.py` says.
+        `scalars` are laid out as `core/scalars.py` says.
         """
 
     def metric_positions(self) -> dict[str, int]:

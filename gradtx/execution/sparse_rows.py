@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from gradtx import compiler
-from gradtx.core.axes import full_dims
-from gradtx.core.entries import EntrySpec
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.memory import contiguous_strides
-from gradtx.tensors.parameters import POSITIONS, ParameterSet, StepTensors, TensorSpec, TrackedParam
+from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
 from gradtx.torch_internals import sparse_parts
 
 _LEAST_CAPACITY = 16
@@ -39,14 +37,17 @@ class Picked(NamedTuple):
 
     def put_back(self) -> None:
         for whole, dim, rows, copy in self.copies:
-            whole.index_copy_(dim, rows, copy.narrow(dim, 0, len(rows)))
+            dtype = torch.int8 if whole.itemsize == 1 else whole.dtype  # torch has no such copy for float8.
+            whole.view(dtype).index_copy_(dim, rows, copy.view(dtype).narrow(dim, 0, len(rows)))
 
 
 class SparseRows:
     """For one parameter set."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: ParameterSet, may_interpret: bool) -> None:
+        # A room that outlasts a step with no gradient saves a program. But where a step with no room is interpreted,
+        # its last bits would then depend on earlier steps, and a resume would not be exact.
+        self._parameters, self._keeps_idle_rooms = parameters, not may_interpret
         self._rooms: dict[int, Room] = {}
         self._uses: dict[tuple[ResolvedChain, int], compiler.RowUse] = {}
         self._why_dense: dict[int, str] = {}
@@ -65,7 +66,7 @@ class SparseRows:
         for position in sorted({*tensors.sparse, *self._rooms}):
             member, grad = parameters.tracked[position], grads[position]
             rows = torch.zeros(0, dtype=torch.int64, device=parameters.device)
-            if grad is not None and not grad.is_sparse:
+            if not self._keeps_idle_rooms if grad is None else not grad.is_sparse:
                 del self._rooms[position]
                 continue
             if grad is not None:
@@ -120,10 +121,11 @@ class SparseRows:
         (indices,), values = sparse_parts(grad if grad.is_cpu else grad.coalesce())
         rows, places = indices.unique(return_inverse=True)
         capacity = self._rooms[position].capacity if position in self._rooms else 0
-        if not len(rows) < capacity <= _SLACK * max(len(rows), _LEAST_CAPACITY):
-            capacity = max(_LEAST_CAPACITY, 1 << (len(rows) * 5 // 4).bit_length())
-        if 2 * capacity > len(grad):
+        fitting = max(_LEAST_CAPACITY, 1 << (len(rows) * 5 // 4).bit_length())
+        if 2 * fitting > len(grad):
             return self._all_rows(position, grad, "it has too few other rows for copying to pay")
+        if not len(rows) < capacity <= _SLACK * max(len(rows), _LEAST_CAPACITY):
+            capacity = fitting
         self._why_dense.pop(position, None)
         self._rooms[position] = Room(position, capacity, use.needs_positions)
         # In 16 bits, any other way to add repeated rows up would round otherwise than the dense gradient does.
@@ -148,10 +150,9 @@ class SparseRows:
 def _by_row(member: TrackedParam) -> Iterator[tuple[TensorSpec, int]]:
     """The parameter and the entries that run along its rows, each with the dimension that does."""
     yield member.param, 0
-    for stage, specs in member.specs.items():
-        for name, spec in specs.items():
-            if spec.dims and (0,) in spec.dims:
-                yield member.state[stage][name], spec.dims.index((0,))
+    for tensor, spec in member.slots.values():
+        if spec.dims and (0,) in spec.dims:
+            yield tensor, spec.dims.index((0,))
 
 
 def _narrowed(member: TrackedParam, room: Room, positions_at: int) -> TrackedParam:
@@ -159,15 +160,11 @@ def _narrowed(member: TrackedParam, room: Room, positions_at: int) -> TrackedPar
     for spec, dim in _by_row(member):
         shape = (*spec.shape[:dim], room.capacity, *spec.shape[dim + 1 :])
         narrowed[spec] = spec._replace(local_shape=shape, strides=contiguous_strides(shape))
-    param, specs = narrowed[member.param], dict(member.specs)
-    state = {
-        stage: {name: narrowed.get(spec, spec) for name, spec in entries.items()}
-        for stage, entries in member.state.items()
-    }
+    param = narrowed[member.param]
+    slots = {slot: Operand(narrowed.get(tensor, tensor), spec) for slot, (tensor, spec) in member.slots.items()}
     if room.needs_positions:
-        state[POSITIONS] = {"positions": param._replace(position=positions_at, dtype=torch.int64)}
-        specs[POSITIONS] = {"positions": EntrySpec(torch.int64, full_dims(len(param.shape)))}
-    return member._replace(param=param, state=state, specs=specs)
+        slots[Slot(Role.POSITIONS)] = Operand.like_param(param._replace(position=positions_at, dtype=torch.int64))
+    return member._replace(param=param, slots=slots)
 
 
 def _positions(rows: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,6 +1,5 @@
-"""Chooses between kernels and eager code for a step, keeps the choice while it holds, and takes the step."""
+"""Chooses a program for a step, keeps the choice while it holds, and takes the step."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +12,14 @@ import torch.distributed as dist
 from gradtx import compiler
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
-from gradtx.execution.eager import EagerProgram
+from gradtx.execution.interpreter import Interpreter
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Program
 from gradtx.execution.sparse_rows import Picked, Room, SparseRows
 from gradtx.tensors.collectives import Collectives, Disagreement
-from gradtx.tensors.parameters import ParameterSet, StepTensors
+from gradtx.tensors.memory import ADDRESSED_DEVICES
+from gradtx.tensors.parameters import ParameterSet, StepTensors, by_stage
 
 _MOST_CHOICES = 16  # Sparse gradients of many sizes each bring a program.
 _MOST_TURNS = 256  # Sets of parameters that take turns, and whose programs are kept.
@@ -34,10 +34,18 @@ _Choices: TypeAlias = dict[tuple[ResolvedChain, tuple[str, ...], tuple[Room, ...
 
 
 class Stepper:
+    """It serves `Optimizer` and `fuse` alike."""
+
     def __init__(
-        self, compile: bool | None, shard_group: dist.ProcessGroup | None, replica_group: dist.ProcessGroup | None
+        self,
+        compile: bool | None,
+        shard_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
+        warn: Callable[[str], None] | None = None,
     ) -> None:
+        """`warn` gets the reason if a step must do without kernels."""
         self.compile, self.shard_group = compile, shard_group
+        self._warn = warn or warn_once("gradtx runs eagerly, which is slower")
         self.collectives = Collectives(replica_group)
         self.metrics: Metrics | None = None
         self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
@@ -48,17 +56,16 @@ class Stepper:
         self._rows: SparseRows | None = None
         self._captured: set[Program] = set()
         self._damage: str | None = None
-        self._has_warned = False
 
     def step(
         self,
         resolved: ResolvedChain,
         parameters: ParameterSet,
         tensors: StepTensors,
-        numbers: list[Scalar],
+        scalars: list[Scalar],
         inputs: dict[str, Scalar],
-        on_write: Callable[[], None],
-    ) -> None:
+        on_write: Callable[[], None] = lambda: None,
+    ) -> Metrics:
         """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
         self.last = resolved, tuple(inputs)
         (program, positions), picked = self.choose(parameters, tensors, *self.last)
@@ -66,13 +73,14 @@ class Stepper:
         if is_capturing(parameters.device):
             # The graph will read this program's tables at every replay, whatever takes its place here.
             self._captured.add(program)
-        with program.prepare(picked.tensors, [*numbers, *inputs.values()]) as write:
+        with program.prepare(picked.tensors, [*scalars, *inputs.values()]) as write:
             self.collectives.check_before_writing()
             with self.changing("a step"):
                 self.metrics = Metrics(positions, write())
                 picked.put_back()
                 self.collectives.end_step()
                 on_write()
+        return self.metrics
 
     @contextmanager
     def changing(self, what: str) -> Iterator[None]:
@@ -111,7 +119,7 @@ class Stepper:
         """The program, and the tensors as it takes them."""
         if self._rows is None or (parameters is not self._parameters and parameters != self._parameters):
             known = next((each for each in self._waiting if each[0] == parameters), None)
-            known = known or (parameters, {}, SparseRows(parameters))
+            known = known or (parameters, {}, SparseRows(parameters, may_interpret=self.compile is False))
             others = [each for each in self._waiting if each is not known][-_MOST_TURNS:]
             self._waiting = [*others, known] if parameters.takes_turns else []
             _, self._choices, self._rows = known
@@ -131,50 +139,57 @@ class Stepper:
     def _build(
         self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...], metrics: list[str]
     ) -> Program:
-        if resolved.portion != "whole":
-            parameters = dataclasses.replace(parameters, has_wide_metrics=True)
-        elif self.shard_group is None:
+        if self.shard_group is None and not parameters.is_partial:
             check_watched_entries(resolved, parameters)
-        # Eager code knows only whole tensors, so parts of them take the compiler's plan, in torch operations.
+        # The interpreter knows only whole tensors, so parts of them always take a plan.
         has_parts = parameters.is_sharded or any(
             each.param.local_shape != each.param.shape for each in parameters.members
         )
-        exchange = partial(self.collectives.exchange, self.shard_group) if self.shard_group else None
+        all_reduce_totals = partial(self.collectives.all_reduce_totals, self.shard_group) if self.shard_group else None
 
-        def eagerly(reason: str) -> Program:
+        def interpreted(reason: str) -> Program:
             if has_parts:
                 kind = "DTensor parameters" if parameters.is_sharded else "Sparse rows"
                 raise ValueError(f"{kind} cannot be stepped here, because {reason}.")
-            return EagerProgram(resolved, parameters, metrics, inputs, exchange, reason)
+            return Interpreter(resolved, parameters, metrics, inputs, all_reduce_totals, reason)
 
-        if not parameters.members and resolved.portion != "last":
-            return eagerly("no parameter has anything to train")
+        if not parameters.members and not parameters.is_partial:
+            return interpreted("no parameter has anything to train")
         if self.compile is False and not has_parts:
-            return eagerly("compile is False")
-        if parameters.why_eager:
-            return eagerly(self._warn(parameters.why_eager))
-        build = partial(compiler.compile_step, resolved, parameters, inputs, self.collectives, exchange)
+            return interpreted("compile is False")
+        if parameters.fallback_reason:
+            self._warn(parameters.fallback_reason)
+            return interpreted(parameters.fallback_reason)
+        build = partial(compiler.compile_step, resolved, parameters, inputs, self.collectives, all_reduce_totals)
         try:
             try:
-                return build(native=self.compile is not False)
+                return build(why_no_kernels="compile is False" if self.compile is False else None)
             except compiler.BackendError as error:
                 if self.compile:
                     raise RuntimeError(f"compile=True, but {error}.") from error
-                reason = self._warn(str(error))
-            return build(native=False) if has_parts else eagerly(reason)
+                self._warn(reason := str(error))
+            is_addressed = parameters.device.type in ADDRESSED_DEVICES
+            return build(why_no_kernels=reason) if is_addressed or has_parts else interpreted(reason)
         except compiler.Unfusable as error:
-            return eagerly(self._warn(f"the model {error}"))
+            self._warn(reason := f"the model {error}")
+            return interpreted(reason)
 
-    def _warn(self, reason: str) -> str:
-        if not self._has_warned:
-            warnings.warn(f"gradtx runs eagerly, which is slower, because {reason}.", RuntimeWarning, stacklevel=2)
-        self._has_warned = True
-        return reason
+
+def warn_once(message: str) -> Callable[[str], None]:
+    """The function takes a reason, and passes over all but the first."""
+    reasons: list[str] = []
+
+    def warn(reason: str) -> None:
+        if not reasons:
+            warnings.warn(f"{message}, because {reason}.", RuntimeWarning, stacklevel=2)
+            reasons.append(reason)
+
+    return warn
 
 
 def check_watched_entries(resolved: ResolvedChain, parameters: ParameterSet) -> None:
     if parameters.tracked:
-        resolved.check_watched_entries(item for member in parameters.tracked for item in member.state.items())
+        resolved.check_watched_entries(item for member in parameters.tracked for item in by_stage(member.slots).items())
 
 
 def is_capturing(device: torch.device) -> bool:

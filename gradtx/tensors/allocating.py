@@ -1,7 +1,7 @@
 """Fresh tensors, in memory that earlier ones have given back.
 
-On the CPU torch returns a large block to the system when it is freed, and the first touch of a new one then costs
-several times a pass over it. On other devices torch keeps such blocks itself.
+On the CPU torch returns a large allocation to the system when it is freed, and the first touch of a new one then costs
+several times a pass over it. On other devices torch keeps such memory itself.
 """
 
 import ctypes
@@ -21,9 +21,7 @@ Spares = dict[int, list[mmap.mmap]]  # By size.
 
 
 class Recycler:
-    def __init__(self, *, is_reclaimable: bool) -> None:
-        """The system may take back spare memory that `is_reclaimable`, which is then slow to use again."""
-        self._is_reclaimable = is_reclaimable
+    def __init__(self) -> None:
         self._spares: Spares = defaultdict(list)
 
     def empty(
@@ -33,10 +31,10 @@ class Recycler:
         size = math.prod(shape) * dtype.itemsize
         if size < LEAST_BYTES or device.type != "cpu" or sys.platform != "linux":
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        block = self._spares[size].pop() if self._spares[size] else _new_block(size)
+        mapping = self._spares[size].pop() if self._spares[size] else _new_mapping(size)
         # The storage keeps this alive, so it ends with the last tensor, view or array that uses the memory.
-        lease = (ctypes.c_char * size).from_buffer(block)
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        lease = (ctypes.c_char * size).from_buffer(mapping)
+        weakref.finalize(lease, _give_back, weakref.ref(self), mapping).atexit = False
         storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
@@ -45,16 +43,13 @@ class Recycler:
         self._spares.clear()
 
 
-def _new_block(size: int) -> mmap.mmap:
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+def _new_mapping(size: int) -> mmap.mmap:
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # It is only advice, which a kernel may not know.
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
-def _give_back(owner: "weakref.ref[Recycler]", block: mmap.mmap) -> None:
+def _give_back(owner: "weakref.ref[Recycler]", mapping: mmap.mmap) -> None:
     if recycler := owner():
-        with suppress(OSError):
-            if recycler._is_reclaimable:
-                block.madvise(mmap.MADV_FREE)
-            recycler._spares[len(block)].append(block)
+        recycler._spares[len(mapping)].append(mapping)

@@ -90,7 +90,7 @@ class Collectives:
         packed = self.all_reduce(group, sums, slots.flatten())
         return packed[: len(sums)], packed[len(sums) :].view_as(slots).amax(0)
 
-    def exchange(self, group: dist.ProcessGroup, operations: list[str], values: list[Tensor]) -> list[Tensor]:
+    def all_reduce_totals(self, group: dist.ProcessGroup, operations: list[str], values: list[Tensor]) -> list[Tensor]:
         """Combine the parts of totals with ranks that hold other parameters."""
         stacked = torch.stack(values)
         sums, maxima = self.sums_and_maxima(group, stacked, stacked)

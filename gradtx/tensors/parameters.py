@@ -1,14 +1,16 @@
 """The tensors of a step: a description that lasts and holds no memory, and the tensors themselves for one step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradtx.core.axes import full_dims
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
@@ -17,7 +19,7 @@ from gradtx.tensors.sharding import Shards
 
 
 class TensorSpec(NamedTuple):
-    """A parameter or a state entry. Complex numbers count as pairs of real ones."""
+    """Describes one of a step's tensors. Complex numbers count as pairs of real ones."""
 
     position: int  # In `StepTensors.written`.
     dtype: torch.dtype
@@ -32,12 +34,60 @@ class TensorSpec(NamedTuple):
         return cls(position, part.dtype, shape, tuple(part.shape), part.stride())
 
 
-StateSpec: TypeAlias = dict[str, dict[str, TensorSpec]]  # By stage and entry.
-# In place of a stage, which cannot have this name: where the elements of some rows lie in the whole parameter.
-POSITIONS = ""
-# For a step that changes no argument. Before a stage's name: the entries that take its new state. Alone: the entry that
-# takes the "update", or the moved "param".
-FRESH = "\0"
+class Role(Enum):
+    """What a step does with a tensor other than the parameter and its gradient."""
+
+    ENTRY = auto()  # State, which it reads and overwrites.
+    OLD_ENTRY = auto()  # State that it only reads.
+    NEW_ENTRY = auto()  # It writes the new value of the `OLD_ENTRY` of the same name here.
+    UPDATE = auto()  # It writes the update here, and leaves the parameter alone.
+    NEW_PARAM = auto()  # It writes the moved parameter here, and leaves the parameter alone.
+    POSITIONS = auto()  # If it steps only some rows, it reads here where each element lies in the whole parameter.
+
+
+class Slot(NamedTuple):
+    """Names one of a parameter's tensors, or a shared one."""
+
+    role: Role
+    stage: str = ""
+    name: str = ""
+
+    @property
+    def is_state(self) -> bool:
+        """Whether rules find it in their `state`."""
+        return self.role in (Role.ENTRY, Role.OLD_ENTRY)
+
+    @property
+    def target(self) -> "Slot":
+        """The slot that takes this entry's new value. If a step has no such slot, the value is dropped."""
+        return self._replace(role=Role.NEW_ENTRY) if self.role is Role.OLD_ENTRY else self
+
+
+class Operand(NamedTuple):
+    """What a slot holds."""
+
+    tensor: TensorSpec
+    spec: EntrySpec
+
+    @classmethod
+    def like_param(cls, tensor: TensorSpec) -> "Operand":
+        return cls(tensor, EntrySpec(tensor.dtype, full_dims(len(tensor.shape))))
+
+    @classmethod
+    def shared(cls, tensor: TensorSpec) -> "Operand":
+        return cls(tensor, EntrySpec(tensor.dtype, None))
+
+
+Slots: TypeAlias = dict[Slot, Operand]
+T = TypeVar("T")
+
+
+def by_stage(values: Mapping[Slot, T]) -> dict[str, dict[str, T]]:
+    """The values of the slots that are state, as the engine takes them."""
+    state: dict[str, dict[str, T]] = {}
+    for slot in (slot for slot in values if slot.is_state):
+        state.setdefault(slot.stage, {})[slot.name] = values[slot]
+    return state
 
 
 class TrackedParam(NamedTuple):
@@ -48,18 +98,11 @@ class TrackedParam(NamedTuple):
     group: int
     param: TensorSpec
     grad_dtype: torch.dtype
-    state: StateSpec
-    specs: dict[str, dict[str, EntrySpec]]  # Of the same entries.
+    slots: Slots
     shards: Shards | None
 
-    @property
-    def entry_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(spec.shape for entries in self.state.values() for spec in entries.values())
-
-    def entry(self, position: int) -> tuple[TensorSpec, EntrySpec]:
-        """One of its entries, counted through all stages."""
-        stage, name = [(stage, name) for stage, entries in self.state.items() for name in entries][position]
-        return self.state[stage][name], self.specs[stage][name]
+    def operand(self, position: int) -> Operand:
+        return list(self.slots.values())[position]
 
 
 @dataclass(frozen=True)
@@ -67,11 +110,11 @@ class ParameterSet:
     """All that a program depends on. It stays equal while tensors only move in memory."""
 
     tracked: tuple[TrackedParam, ...]
-    shared: StateSpec
+    shared: Slots
     group_count: int
     device: torch.device  # Of the shared state and the metrics.
-    why_eager: str | None  # Why kernels cannot work on these tensors.
-    has_wide_metrics: bool = False  # They are added up further.
+    fallback_reason: str | None  # Why kernels cannot work on these tensors.
+    is_partial: bool = False  # Other programs take the rest of the same step, and their metrics are added up.
     takes_turns: bool = False  # Other calls step other parameters, as under DeepSpeed, so this set will come again.
 
     @cached_property
@@ -85,26 +128,24 @@ class ParameterSet:
 
     @cached_property
     def metric_dtype(self) -> torch.dtype:
-        if self.has_wide_metrics:
+        if self.is_partial:
             return wide_dtype(self.device)
         return torch.float64 if any(each.param.dtype == torch.float64 for each in self.tracked) else torch.float32
 
     @cached_property
     def written_count(self) -> int:
-        states = (*(member.state for member in self.tracked), self.shared)
-        return len(self.tracked) + sum(len(entries) for state in states for entries in state.values())
+        return len(self.shared) + sum(1 + len(member.slots) for member in self.tracked)
 
     def describe(self, position: int) -> str:
         """What a tensor of `StepTensors.written` is to the user."""
         if position < len(self.tracked):
             return f"the parameter {self.tracked[position].name!r}"
-        owners = [*((repr(member.name), member.state) for member in self.tracked), (None, self.shared)]
+        owners = [*((repr(member.name), member.slots) for member in self.tracked), (None, self.shared)]
         return next(
-            f"the state {name!r} of {owner or stage}"
-            for owner, state in owners
-            for stage, entries in state.items()
-            for name, entry in entries.items()
-            if entry.position == position
+            f"the state {slot.name!r} of {owner or slot.stage}"
+            for owner, slots in owners
+            for slot, operand in slots.items()
+            if operand.tensor.position == position
         )
 
     # Positions in `StepTensors.addresses`, after those of the written tensors.
@@ -120,7 +161,7 @@ class ParameterSet:
 class StepTensors(NamedTuple):
     """The tensors of one step, which have passed their check. Nothing may keep them after it."""
 
-    written: Sequence[Tensor]  # The tracked parameters, their state, and the shared state.
+    written: Sequence[Tensor]  # The tracked parameters, and then whatever the slots hold.
     grads: Sequence[Tensor | None]  # By their parameters' positions. None is ever written, or overlaps one that is.
     addresses: Tensor  # On the host: of `written`, of `grads`, and then the flags.
     odd_strides: frozenset[int]  # The positions of gradients that lie in memory unlike their parameters.

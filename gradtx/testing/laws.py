@@ -65,7 +65,7 @@ def finite(tx: gx.Transform, example: Example) -> None:
         for index, (updates, state) in enumerate(Example(example.params, grads).steps(tx)):
             for name, tensor in _named({"updates": updates, "state": state}).items():
                 step = f"step {index}" + ("" if grads is example.grads else ", after a first step of zero gradients")
-                _expect(bool(tensor.isfinite().all()), f"{name} is not finite at {step}")
+                _expect(bool(_comparable(tensor).isfinite().all()), f"{name} is not finite at {step}")
 
 
 def no_host_reads(tx: gx.Transform, example: Example) -> None:
@@ -144,9 +144,8 @@ def compiled(tx: gx.Transform, example: Example) -> None:
         precision = max(precision, torch.finfo(param.dtype).eps)
         _expect_close(got["params"][name], param, rounding + 1e-3 * _largest(param - start.detach()), name)
         for key, entry in expected["state"][name].items():
-            if entry.dtype == torch.int8 and entry.numel() >= 100:  # A last bit can tip a code, now and then.
-                differing = (got["state"][name][key].int() - entry.int()).abs() > 1
-                _expect(bool(differing.float().mean() < 0.05), f"the codes in {key} of {name} differ when compiled")
+            if _is_codes(entry):  # A last bit can tip a code, now and then.
+                _expect_near_codes(got["state"][name][key], entry, f"{key} of {name}")
                 continue
             share = 2e-2 if 2 in (entry.dtype.itemsize, param.dtype.itemsize) else 1e-4
             limit = share * _largest(entry) + rounding * (param.dtype.itemsize == 2)
@@ -164,7 +163,7 @@ def fused(tx: gx.Transform, example: Example) -> None:
         arguments = {"state": state, "grads": grads, "params": params}
         before = map_tensors(torch.clone, arguments)
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "fuse runs the plain rules")
+            warnings.filterwarnings("error", "fuse runs")
             got = fast(state, grads, params, **step_inputs(tx, index))
         expect_same_bits(arguments, before, f"step {index} changed an argument when fused")
         updates, state = tx(state, grads, params, **step_inputs(tx, index))
@@ -175,6 +174,9 @@ def fused(tx: gx.Transform, example: Example) -> None:
         rounding = max((torch.finfo(each.dtype).eps * _largest(each) for each in leaves), default=0)
         for name, expected in theirs.items():
             _expect(ours[name].dtype == expected.dtype, f"{name} is {ours[name].dtype} when fused")
+            if _is_codes(expected):
+                _expect_near_codes(ours[name], expected, name)
+                continue
             share = 1e-3 if expected.dtype.itemsize > 2 else 2e-2
             _expect_close(ours[name], expected, share * _largest(expected) + 4 * rounding + 1e-6, name)
         moved = gx.apply_updates(params, got[0])
@@ -263,6 +265,20 @@ def _expect(condition: bool, complaint: str) -> None:
 def _expect_close(got: Tensor, expected: Tensor, limit: float, name: str) -> None:
     is_close = torch.isclose(got.to(torch.complex128), expected.to(torch.complex128), 0, limit, equal_nan=True)
     _expect(bool(is_close.all()), f"{name} is {got} when compiled, but {expected} eagerly")
+
+
+def _is_codes(entry: Tensor) -> bool:
+    return entry.itemsize == 1 and entry.dtype != torch.bool
+
+
+def _expect_near_codes(got: Tensor, expected: Tensor, name: str) -> None:
+    differing = (got.view(torch.int8).int() - expected.view(torch.int8).int()).abs() > 1
+    _expect(int(differing.sum()) <= 0.05 * got.numel(), f"the codes in {name} differ when compiled")
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """torch has few operations for float8."""
+    return tensor.float() if tensor.itemsize == 1 else tensor
 
 
 def _largest(tensor: Tensor) -> float:

@@ -72,7 +72,7 @@ def long_run(tx: gx.Transform, params: PyTree) -> Iterator[Finding]:
             moves = {}
             for dtype, chain in chains.items():
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "fuse runs the plain rules")
+                    warnings.filterwarnings("ignore", "fuse runs")
                     moves[dtype], states[dtype] = chain(states[dtype], grads, weights, **step_inputs(tx, step))
             for (name, dtype), summary in updates.items():
                 summary.add(moves[dtype][name])

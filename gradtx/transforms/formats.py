@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Codec, Entries
-from gradtx.core.axes import Shape
-from gradtx.core.blocks import block_max, per_element, row_length
 
-_LEVELS = 127
+_LEVELS, _BLOCK = 127, 64
 _LEAST_ELEMENTS = 4096
 _SHORTEST_ROW = 8  # Each row takes a scale of 4 bytes.
 _SHORTEST_VECTOR = 65536  # So that the biases and norms of any model keep float32.
@@ -28,33 +26,24 @@ def to_bfloat16(value: Tensor, *, noise: Tensor | None) -> Tensor:
     return ((value.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16)
 
 
-class _FourthRoots(Codec):
-    """For each block a scale `s = root(max |x|)`, and for each element `sign(x) * round(127 * root(|x|) / s)`.
+def _to_roots(block: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
+    """A scale `s = root(max |x|)`, and for each element `sign(x) * round(127 * root(|x|) / s)`.
 
     `root` divides a float's bits by four, which is within 6% of the fourth root. It costs a shift in place of two
     square roots, gives the same bits on any device, and has an exact inverse, for infinity and NaN too.
     Nothing but zero becomes zero: a second moment that did, beside a first that did not, would blow the update up.
     """
-
-    _in_blocks = True
-
-    def _suits(self, shape: Shape) -> bool:
-        shortest = _SHORTEST_ROW if len(shape) > 1 else _SHORTEST_VECTOR
-        return math.prod(shape) >= _LEAST_ELEMENTS and row_length(shape) >= shortest
-
-
-def _to_roots(value: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
-    bits = value.float().view(torch.int32)
+    bits = block.float().view(torch.int32)
     size = bits & 0x7FFFFFFF  # These bits order sizes as their values do, and put a NaN last.
-    scale = _root(block_max(size))
+    scale = _root(size.amax())
     # The margin of the noise keeps the largest at 127.
-    level = (_root(size) * per_element(_LEVELS / scale, value) + _fraction(noise)).int().clamp(min=1)
+    level = (_root(size) * (_LEVELS / scale) + _fraction(noise)).int().clamp(min=1)
     return torch.where(size == 0, 0, torch.where(bits < 0, -level, level)).to(torch.int8), {"scale": scale}
 
 
 def _from_roots(codes: Tensor, *, scale: Tensor) -> Tensor:
     # In this order a block's largest element gives its scale back exactly.
-    bits = (codes.float() * (1 / _LEVELS) * per_element(scale, codes)).view(torch.int32)
+    bits = (codes.float() * (1 / _LEVELS) * scale).view(torch.int32)
     size = ((bits & 0x7FFFFFFF) - _ROOT_OFFSET).clamp(min=0) << 2
     return (size | (bits & -0x80000000)).view(torch.float32)
 
@@ -63,14 +52,19 @@ def _root(size: Tensor) -> Tensor:
     return ((size >> 2) + _ROOT_OFFSET).view(torch.float32)
 
 
-class _FixedPoint(Codec):
-    """For numbers from -1/2 to 1/2. Both ends have a code, or a weight could never creep past a tie."""
+def is_large(shape: tuple[int, ...]) -> bool:
+    """Whether 8 bits would save enough to be worth their errors."""
+    return math.prod(shape) >= _LEAST_ELEMENTS
 
-    def _suits(self, shape: Shape) -> bool:
-        return math.prod(shape) >= _LEAST_ELEMENTS
+
+def _has_long_rows(shape: tuple[int, ...]) -> bool:
+    return is_large(shape) and (
+        math.prod(shape[1:]) >= _SHORTEST_ROW if len(shape) > 1 else shape[0] >= _SHORTEST_VECTOR
+    )
 
 
 def _to_fixed_point(value: Tensor, *, noise: Tensor | None) -> Tensor:
+    """For numbers from -1/2 to 1/2. Both ends have a code, or a weight could never creep past a tie."""
     if noise is None:  # In place, since this makes the state, of whole tensors.
         return (value * (2 * _LEVELS)).round_().nan_to_num_().clamp_(-_LEVELS, _LEVELS).to(torch.int8)
     level = (value.float() * (2 * _LEVELS) + _fraction(noise)).floor()
@@ -93,6 +87,5 @@ def _widened(stored: Tensor) -> Tensor:
 
 
 BFLOAT16 = Codec(to_bfloat16, _widened)
-INT8 = _FourthRoots(_to_roots, _from_roots)
-INT8._wider = BFLOAT16
-INT8_FRACTION = _FixedPoint(_to_fixed_point, _from_fixed_point)
+INT8 = Codec(_to_roots, _from_roots, _BLOCK, suits=_has_long_rows, wider=BFLOAT16)
+INT8_FRACTION = Codec(_to_fixed_point, _from_fixed_point, suits=is_large)

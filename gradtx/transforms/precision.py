@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory, map_stages, per_tensor
 from gradtx.core.codecs import first_count, rounding_noise
 from gradtx.core.stages import Remainder
-from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, to_bfloat16
+from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, is_large, to_bfloat16
 
 CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8}
 TIMES_ROUNDED = "times_rounded"
@@ -95,7 +95,7 @@ def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> T
 
 def _carrying(in_last_places: bool) -> Transform:
     def init(param: Tensor, *, stored_dtype: torch.dtype) -> Entries:
-        remainder = LOW_BITS if in_last_places and INT8_FRACTION._suits(param.shape) else COMPENSATION
+        remainder = LOW_BITS if in_last_places and is_large(param.shape) else COMPENSATION
         return {remainder.entry: torch.zeros_like(param)} if stored_dtype.itemsize == 2 else {}
 
     @each_tensor(final=True)

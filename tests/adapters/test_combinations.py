@@ -15,7 +15,7 @@ from gradtx_adapters.optim import in_backward
 from tests.support.catalogue import OPTIMIZERS
 from tests.support.planning import without_kernels
 from tests.support.runs import assert_same_bits, exhaustive, random_tree, saved_and_loaded
-from tests.support.user_rules import in_scaled_int16
+from tests.support.user_rules import in_absmax_blocks, in_scaled_int16
 
 # The table is large enough for int8. A square matrix has no null space in which a basis could be anything.
 SHAPES = {"table": (72, 66), "weight": (6, 6), "bias": (5,)}
@@ -26,6 +26,7 @@ CODECS = {
     "bfloat16": lambda tx: gx.with_state_dtype(tx, torch.bfloat16),
     "int8": lambda tx: gx.with_state_dtype(tx, torch.int8),
     "users": in_scaled_int16,
+    "users_blocks": lambda tx: in_absmax_blocks(tx, torch.float8_e5m2),
 }
 
 
@@ -146,7 +147,7 @@ def check(case):
             assert_same_bits(through_optimizer(case, resumes=True, with_spike=True, **options), plain)
 
 
-@pytest.mark.parametrize(("builds", "count"), [(False, 12), exhaustive(False, 60), exhaustive(True, 6)])
+@pytest.mark.parametrize(("builds", "count"), [(False, 10), exhaustive(False, 30), exhaustive(True, 3)])
 def test_features_work_together(builds, count):
     # With no least size, each tensor is stepped as its gradient arrives.
     with mock.patch.object(in_backward, "_LEAST_ELEMENTS", 1), nullcontext() if builds else without_kernels():

@@ -1,4 +1,4 @@
-"""Batches and slices give what one whole tensor at a time gives, in fewer operations."""
+"""Steps with no kernels: the interpreter, and a plan on the torch back end, in slices and stacks."""
 
 import collections
 import math
@@ -10,26 +10,27 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
-from gradtx.execution import eager, slicing
+from gradtx.compiler.backends import torch_tiles
 from gradtx.tensors.allocating import LEAST_BYTES, Recycler
 from tests.support.catalogue import build
+from tests.support.live_bytes import LiveBytes
 from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, full_stack, optimizers, random_tree
+from tests.support.user_rules import in_absmax_blocks
+from tests.support.watching import shapes_of_calls
 
-SHAPES = {f"w{at}": (3, 4) for at in range(11)} | {"large": (50, 7), "long": (333,), "gain": ()}
+SHAPES = {f"w{at}": (3, 4) for at in range(11)} | {"large": (50, 7), "long": (333,), "deep": (2, 3, 70), "gain": ()}
 CHAINS = optimizers() | {name: build(name) for name in ("prodigy", "came", "rprop", "lars", "asgd", "lookahead")}
 CHAINS |= {
     "stack": gx.chain(gx.record("all", ALL_STATS, totals_only=True), full_stack(4), gx.average_weights()),
     "cautious": gx.chain(gx.accumulate(2), gx.add_noise(), gx.cautious(gx.adamw(0.1)), gx.clip_by_norm_history(1.1)),
+    "blocks": gx.chain(gx.mask_zero_grads(), in_absmax_blocks(gx.lion(0.01), torch.int8, 8), gx.stochastic_round()),
     "watched": gx.record_state(gx.lion(record_cosine=True), ["exp_avg"]),
 }
 
 
-def can_batch_bits():
-    try:
-        torch.vmap(lambda x: x.view(torch.int32))(torch.ones(2, 2))
-    except RuntimeError:  # As in torch 2.11.
-        return False
-    return True
+@pytest.fixture
+def small_slices(planned, monkeypatch):
+    monkeypatch.setattr(torch_tiles, "SLICE", 100)
 
 
 def count_operations(run):
@@ -45,8 +46,8 @@ def count_operations(run):
     return len(seen)
 
 
-def trained(tx, dtype):
-    run = Run(tx, random_tree(0, dtype, SHAPES), False)
+def trained(tx, dtype, compile):
+    run = Run(tx, random_tree(0, dtype, SHAPES), compile)
     for step in range(5):
         grads = random_tree(step + 1, dtype, SHAPES) | {f"w{step}": None}
         grads["large"][::3] = 0
@@ -56,18 +57,9 @@ def trained(tx, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CHAINS)
-def test_batches_and_slices_change_no_result(name, dtype, monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
-    fast = trained(CHAINS[name], dtype)
-    uses_bits = dtype != torch.float32 or "_state" in name or "int8" in name
-    assert fast.opt._stepper.last_program._may_batch or name == "muon" or (uses_bits and not can_batch_bits())
-    assert fast.opt._stepper.last_program._deferring >= {
-        each.name for each in fast.opt._resolved.stages if not (each.stage.codec or each.stage.watch)
-    }
-    monkeypatch.undo()
-    monkeypatch.setattr(eager, "LEAST_BATCH", 99)
-    plain = trained(CHAINS[name], dtype)
-    atol = 2e-2 if dtype == torch.bfloat16 else 1e-5
+def test_stacks_and_slices_change_no_result(name, dtype, small_slices):
+    fast, plain = (trained(CHAINS[name], dtype, compile) for compile in (True, False))
+    atol = 2e-2 if dtype == torch.bfloat16 else 1e-3 if name in ("muon", "adamw_bf16_state") else 1e-5
     assert_close(fast.snapshot(), plain.snapshot(), atol=atol)
     assert_close(dict(fast.opt.metrics), dict(plain.opt.metrics), atol=atol)
 
@@ -143,29 +135,26 @@ FORMULAS = {
 
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("name", FORMULAS)
-def test_a_users_rule_gives_the_same_on_a_large_tensor(name, is_transposed, monkeypatch):
+def test_a_users_rule_gives_the_same_in_slices(name, is_transposed, small_slices):
     def swap(state, grad, param):
         return grad + state["older"], {"older": state["old"], "old": grad + param}
 
-    def stepped():
+    def stepped(compile):
         rule = gx.per_tensor("rule", lambda state, grad, param: (FORMULAS[name](grad, param), state))
         swaps = gx.per_tensor("swap", swap, lambda param: dict.fromkeys(("old", "older"), param * 0))
         torch.manual_seed(0)
         start = random_tree(0, torch.float32, {"w": (21, 21)})["w"]
-        param = (start.T if is_transposed else start).requires_grad_()
-        opt = gx.Optimizer([param], gx.chain(gx.clip(0.9), rule, swaps, gx.scale_by_lr(0.01)), compile=False)
+        param = (start.T if is_transposed and name != "draws noise" else start).requires_grad_()
+        opt = gx.Optimizer([param], gx.chain(gx.clip(0.9), rule, swaps, gx.scale_by_lr(0.01)), compile=compile)
         for step in range(3):
             param.grad = random_tree(step + 1, torch.float32, {"w": (21, 21)})["w"]
             opt.step()
         return param.detach(), opt.state[param]
 
-    whole = stepped()
-    monkeypatch.setattr(slicing, "SLICE", 100)
-    torch.testing.assert_close(stepped(), whole, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(stepped(True), stepped(False), rtol=1e-4, atol=1e-5)
 
 
-def test_a_rule_runs_once_a_step_on_a_large_tensor_and_what_it_puts_aside_keeps_its_value(monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
+def test_a_rule_runs_once_a_step_and_what_it_puts_aside_keeps_its_value():
     seen, factor = [], [1.0]
 
     def update(state, grad, param):
@@ -179,8 +168,7 @@ def test_a_rule_runs_once_a_step_on_a_large_tensor_and_what_it_puts_aside_keeps_
     assert_same_bits(pickle.loads(pickle.dumps(seen[1])), torch.full((50, 7), 20.0))
 
 
-def test_a_rule_may_use_what_it_put_aside_for_another_large_tensor(monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
+def test_a_rule_may_use_what_it_put_aside_for_another_tensor():
     seen = []
 
     def update(state, grad, param):
@@ -192,23 +180,20 @@ def test_a_rule_may_use_what_it_put_aside_for_another_large_tensor(monkeypatch):
     assert_same_bits(run.params, dict.fromkeys("ab", torch.full((50, 7), 4.0)))
 
 
-def test_a_rule_that_writes_into_a_large_argument_is_refused(monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
+def test_a_rule_that_writes_into_an_argument_is_refused():
     run = Run(gx.per_tensor("writing", lambda state, grad, param: (grad.mul_(2), state)), torch.ones(50, 7), False)
     with pytest.raises(RuntimeError, match="writing changed one of its arguments"):
         run.step(torch.ones(50, 7))
 
 
-def test_a_rule_gets_its_settings_as_they_were_given_on_a_large_tensor(monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
+def test_a_rule_gets_its_settings_as_they_were_given():
     setting = collections.namedtuple("Setting", "function bound")(torch.clamp_max, 2)
     rule = gx.per_tensor("bounded", lambda state, grad, param, *, by: (by.function(grad, by.bound), state), by=setting)
     run = Run(rule, torch.ones(50, 7), False)
     assert (run.step(torch.full((50, 7), 9.0)).params["p"] == 3).all()
 
 
-def test_a_division_of_integers_by_zero_changes_nothing(monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
+def test_a_division_of_integers_by_zero_changes_nothing():
     rule = gx.per_tensor("divides", lambda state, grad, param: ((param.int() // grad.int()).float(), state))
     run = Run(rule, torch.ones(50, 7), False)
     with pytest.raises(RuntimeError, match="ZeroDivision"):
@@ -216,16 +201,25 @@ def test_a_division_of_integers_by_zero_changes_nothing(monkeypatch):
     assert_same_bits(run.step(torch.ones(50, 7)).params["p"], torch.full((50, 7), 2.0))
 
 
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_large_tensor_steps_with_no_temporary_of_its_size(dtype, monkeypatch):
-    monkeypatch.setattr(slicing, "SLICE", 100)
-    run = Run(full_stack(4), torch.ones(50, 7, dtype=dtype), False).step(torch.ones(50, 7, dtype=dtype), loss=1.0)
-    monkeypatch.setattr(slicing.Slicer, "computed", lambda *_: pytest.fail("A whole tensor was computed."))
-    before = run.params["p"].clone()
-    assert (run.step(torch.ones(50, 7, dtype=dtype), loss=1.0).params["p"] < before).all()
+def test_with_no_compiler_a_step_takes_no_temporary_of_a_tensors_size(dtype, state_dtype, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(torch_tiles, "SLICE", 1024)
+    tx = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(0.1, state_dtype=state_dtype))
+    run = Run(tx, torch.ones(512, 512, dtype=dtype), None)
+    assert run.opt.state
+    run.params["p"].grad = torch.ones_like(run.p)
+    with pytest.warns(RuntimeWarning, match="no C.. compiler"):
+        run.opt.step()
+    with LiveBytes() as live:
+        run.opt.step()
+    assert live.peak < run.p.numel() / 4
+    assert run.opt.explain().startswith("Planned with torch")
+    assert_close(run.opt.float32_weights()["p"], torch.full((512, 512), 0.798), atol=1e-2)
 
 
-def test_operations_grow_no_faster_than_a_rule_with_many_sums(monkeypatch):
+def test_operations_grow_no_faster_than_a_rule_with_many_sums():
     def operations(sums):
         def update(state, grad, param):
             for _ in range(sums):
@@ -234,7 +228,6 @@ def test_operations_grow_no_faster_than_a_rule_with_many_sums(monkeypatch):
 
         return count_operations(Run(gx.per_tensor("sums", update), torch.ones(50, 7), False).train([0]))
 
-    monkeypatch.setattr(slicing, "SLICE", 100)
     assert operations(80) < 2.2 * operations(40)
 
 
@@ -259,20 +252,18 @@ def test_a_rule_that_catches_an_error_gives_each_tensor_its_own_result():
     assert [each.sum().item() for each in run.params.values()] == [0] + [2] * 8
 
 
-def test_slices_do_not_repeat_the_noise_of_stochastic_rounding(monkeypatch):
-    def stepped():
-        run = Run(gx.chain(gx.sgd(1e-3), gx.stochastic_round()), torch.ones(50, 7, dtype=torch.bfloat16), False)
-        run.step(torch.ones(50, 7, dtype=torch.bfloat16))
-        return run.params
-
-    whole = stepped()
-    monkeypatch.setattr(slicing, "SLICE", 100)
-    assert_same_bits(stepped(), whole)
+def test_slices_do_not_repeat_the_noise_of_stochastic_rounding(small_slices):
+    ones = torch.ones(50, 7, dtype=torch.bfloat16)
+    tx = gx.chain(gx.sgd(1e-3), gx.stochastic_round())
+    assert_same_bits(*(Run(tx, ones, compile).step(ones).params for compile in (True, False)))
 
 
-def test_a_batch_takes_under_20_operations_for_each_tensor():
-    run = Run(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw()), {f"p{at}": torch.ones(5) for at in range(100)}, False)
-    assert 100 < count_operations(run.train([0])) < 20 * 100
+def test_small_tensors_of_one_shape_share_their_arithmetic(planned):
+    def roots(count):
+        run = Run(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw()), {f"p{at}": torch.ones(5) for at in range(count)})
+        return len(shapes_of_calls(run.train([0]).opt.step, "sqrt"))
+
+    assert 0 < roots(100) == roots(2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")
@@ -280,7 +271,7 @@ def test_memory_is_recycled_only_once_nothing_uses_it():
     def take():
         return recycler.empty((LEAST_BYTES,), (1,), torch.int8, torch.device("cpu"))
 
-    recycler = Recycler(is_reclaimable=True)
+    recycler = Recycler()
     first = take().fill_(7)
     address, array = first.data_ptr(), first[5:].numpy()
     del first

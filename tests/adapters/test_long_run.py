@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 import gradtx as gx
 import gradtx_adapters
-from gradtx_adapters.optim import matching
+from gradtx_adapters.optim.loading import matching
+from gradtx_adapters.optim.loading.mismatches import Mismatches
 from tests.support.runs import Run, assert_close, assert_same_bits, random_tree, saved_and_loaded
 
 
@@ -131,7 +132,9 @@ def test_matching_named_groups_takes_linear_work(monkeypatch):
     monkeypatch.setattr(matching, "_WRAPPERS", types.SimpleNamespace(sub=lambda _, name: looked.append(name) or name))
     groups = [{"params": [at], "param_names": [f"p{at}"]} for at in range(300)]
     renamed = [{"params": [0], "param_names": ["other"]}, *reversed(groups)]
-    assert [match.group for match in matching.match_groups(groups, renamed, strict=False)] == list(range(300, 0, -1))
+    assert [match.group for match in matching.match_groups(groups, renamed, Mismatches(True, True))] == list(
+        range(300, 0, -1)
+    )
     assert 300 < len(looked) < 10 * 300
 
 

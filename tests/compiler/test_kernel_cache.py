@@ -144,7 +144,7 @@ def test_processes_that_start_at_once_on_a_cold_cache_all_succeed(cache):
 
 @pytest.mark.parametrize("direction", [0.0, 9e9])
 def test_a_root_whose_last_bit_tips_a_rounding_does_not_fail_the_self_test(cache, monkeypatch, direction):
-    def root(x):
+    def root(x, out=None):
         return torch.nextafter(x.double().sqrt().to(x.dtype), torch.full_like(x, direction))
 
     monkeypatch.setitem(operations.OPERATIONS, "sqrt", operations.OPERATIONS["sqrt"]._replace(torch=root))

@@ -13,7 +13,7 @@ from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
 from gradtx.compiler.planning.planner import TileKernel
 from tests.support.planning import planned
 from tests.support.runs import ALL_STATS, exhaustive, full_stack, optimizers
-from tests.support.user_rules import FUSABLE, POINTWISE, all_of, rule
+from tests.support.user_rules import FUSABLE, POINTWISE, all_of, in_absmax_blocks, rule
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
@@ -96,6 +96,7 @@ def int8_kernels(every):
     tx = gx.chain(gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), gx.adamw(state_dtype=torch.int8))
     found = kernels(tx, torch.bfloat16, [(2048, 2048), (2048, 1000), (8192, 16)])
     found += kernels(gx.chain(gx.lion(state_dtype=torch.int8), gx.stochastic_round()), torch.float16, [(2048, 2048)])
+    found += kernels(in_absmax_blocks(gx.adamw(), torch.float8_e4m3fn), shapes=[(2048, 2048)])
     return found + kernels(gx.adafactor(beta1=0.9, state_dtype=torch.int8), shapes=[(8, 512, 500)])
 
 

@@ -18,7 +18,8 @@ from gradtx.transforms.formats import INT8
 from gradtx_adapters.optim import in_backward
 from tests.support import ranks
 from tests.support.ranks import checkpoint_state, model, scenario, train, whole
-from tests.support.runs import ALL_STATS, assert_close, assert_same_bits, matrix_or_not, random_tree
+from tests.support.runs import ALL_STATS, Run, assert_close, assert_same_bits, matrix_or_not, random_tree
+from tests.support.user_rules import in_absmax_blocks
 
 # Two or three ranks split each unevenly. Those of `columns` and `long` end in the middle of a block.
 SHAPES = {"rows": (71, 75), "few": (1, 4100), "columns": (64, 131), "long": (65_603,), "bias": (5,)}
@@ -94,6 +95,27 @@ def shards_go_from_float32_to_8_bits_and_back():
     end, *others = (step_on(*run, range(5, 8)) for run in runs)
     for name, weight in (item for other in others for item in other.items()):
         assert (weight - end[name]).norm() < 0.05 * (end[name] - start[name]).norm()
+
+
+@scenario(2, ["int8"], ["float8_e4m3fn"])
+def users_blocks_shard_and_resume(dtype):
+    def built():
+        net = in_8_bits(dtype=torch.float32)[0]
+        return net, gx.Optimizer(net.named_parameters(), tx)
+
+    tx, folder = in_absmax_blocks(gx.sgd(0.1, 0.9), getattr(torch, dtype)), ranks.FOLDER / f"users_{dtype}"
+    net, opt = built()
+    weights = step_on(net, opt, range(1, 4))
+    assert "Every stage is fused" in opt.explain()
+    alone = Run(tx, random_tree(0, shapes=SHAPES), False).train(range(1, 4)).params
+    for name, weight in weights.items():  # Where a shard cuts rows, blocks end elsewhere.
+        assert_close(weight, alone[name], atol=1e-6 if name in ("rows", "few") else 0.1)
+    dcp.save(checkpoint_state(net, opt), checkpoint_id=folder)
+    dcp.load(state := checkpoint_state(*(second := built())), checkpoint_id=folder)
+    dcp_state.set_state_dict(*second, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    got, expected = step_on(*second, [4, 5]), step_on(net, opt, [4, 5])
+    assert_same_bits([got["rows"], got["few"]], [expected["rows"], expected["few"]])
+    assert_close(got, expected, atol=1e-5)
 
 
 @scenario(2)

@@ -112,3 +112,22 @@ def in_scaled_int16(tx):
 
     codec = gx.Codec(encode, lambda stored, *, scale: stored * scale)
     return gx.map_stages(tx, lambda stage: stage.replace(codec=codec))
+
+
+def absmax(dtype, block=32):
+    largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+
+    def encode(value):
+        scale = (value.abs().amax() / largest).clamp(min=1e-30)
+        scaled = (value / scale).clamp(-largest, largest)
+        return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), {"scale": scale}
+
+    return gx.Codec(encode, lambda stored, *, scale: stored.float() * scale, block=block)
+
+
+def with_codec(tx, codec):
+    return gx.map_stages(tx, lambda stage: stage.replace(codec=codec))
+
+
+def in_absmax_blocks(tx, dtype, block=32):
+    return with_codec(tx, absmax(dtype, block))

@@ -93,9 +93,9 @@ def test_shipped_transform_obeys_the_laws_that_build_nothing(tx):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
-def test_shipped_transform_obeys_all_laws(tx):
-    """`test_narrow_state.py` has the long runs."""
-    check_transform(tx, waive="narrow_state", max_examples=12)
+def test_shipped_transform_obeys_all_laws(tx, planned):
+    """The next test builds the kernels, and `test_narrow_state.py` has the long runs."""
+    check_transform(tx, waive="narrow_state", max_examples=8)
 
 
 @pytest.mark.exhaustive

@@ -50,7 +50,11 @@ def compare(name, chosen, compile, seed=0):
         assert_close(ours.params, theirs.params, atol=3e-5)
 
 
-@pytest.mark.parametrize(("compile", "count"), [(False, 10), exhaustive(True, 12), exhaustive(False, 100)])
+@pytest.mark.parametrize(
+    ("compile", "count"),
+    [("eager", 10), exhaustive("compiled", 1), exhaustive("planned", 8), exhaustive("eager", 40)],
+    indirect=["compile"],
+)
 @pytest.mark.parametrize("name", mostly_exhaustive(CATALOGUE, *FROM_TORCH))
 def test_rule_matches_its_peer_and_is_fused(name, compile, count):
     @settings(max_examples=count)

@@ -2,19 +2,21 @@
 
 import itertools
 import json
+from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from gradtx.core.placing import PlacedStage
+from gradtx.core.codecs import NOISE_COUNT, Codec
+from gradtx.core.numerics import working_dtype
+from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
-from gradtx.tensors.sharding import is_dtensor
+from gradtx.tensors.sharding import Shards
 from gradtx_adapters.optim import clocks
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.callers import is_for_distributed_checkpoint
-from gradtx_adapters.optim.converting import Converter
-from gradtx_adapters.optim.entries import EntryMaker
+from gradtx_adapters.optim.entries import EntryMaker, KeptEntry, decoded_on_shards, kept_by
+from gradtx_adapters.optim.fingerprints import fingerprint
 from gradtx_adapters.optim.groups import OWN_KEY, Group, plain_containers
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
@@ -64,15 +66,42 @@ def portable(
     """Change a detached `state_dict()` so that any number of ranks can load it. Give what its header must add."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     key_of, state = dict(zip(param_groups.parameters(holdings.groups), keys, strict=False)), state_dict["state"]
-    behind, widened = {}, dict[str, None]()
+    behind, rounding = {}, dict[str, None]()
+    shapes: dict[tuple[Route, str, torch.dtype, Codec, int], set[torch.Size]] = defaultdict(set)
     for name, route, _, param in (each for each in trained if key_of.get(each.param) in state):
-        key, kept = key_of[param], tracker.maker.kept(name, route, param)
-        if is_dtensor(param):
-            state[key] = Converter(kept, name, param).for_any_shards(state[key])
-        if own := clocks.take_out(state[key], clocks.counters(tracker.resolved, kept), holdings.shared):
+        entries, kept = state[key_of[param]], tracker.maker.kept(name, route, param)
+        if (shards := Shards.of(name, param)) and shards.cuts_rows:
+            _decode_blocks(entries, kept)
+        if own := clocks.take_out(entries, clocks.counters(tracker.resolved, kept), holdings.shared):
             behind[name] = own
-        widened |= dict.fromkeys(entry for entry, each in kept.items() if each.spec.widened)
-    return {"behind": behind, "widened": list(widened)}
+        for key, each in kept.items():
+            if each.spec.is_encoded and (codec := kept_by(each.placed, kept)[1].codec_of(each.name)):
+                shapes[route, key, entries[key].dtype, codec, len(each.shape)].add(each.shape)
+            if each.placed.stage.rounds_weights or (each.spec.belongs_to_codec and each.name == NOISE_COUNT):
+                rounding[key] = None
+    encoded = [
+        {
+            "branch": [label for _, label in route],
+            "key": key,
+            "shapes": sorted(map(list, alike)),
+            "dtype": str(dtype),
+            "codec": fingerprint(codec, rank),
+        }
+        for (route, key, dtype, codec, rank), alike in shapes.items()
+    ]
+    return {"behind": behind, "encoded": encoded, "rounding": list(rounding)}
+
+
+def _decode_blocks(entries: dict[str, Any], kept: dict[str, KeptEntry]) -> None:
+    """Blocks that depend on the sharding are saved as numbers. The same shards get their codes back."""
+    for key, own in kept.items():
+        keys, coding = kept_by(own.placed, kept)
+        if (codec := coding.codec_of(own.name)) and codec.block:
+            extras = {extra: entries[keys[name]] for extra, name in coding.extra_keys(own.name).items()}
+            value = decoded_on_shards(codec, entries[key], extras)
+            entries[key] = value.to(working_dtype(value.dtype))
+    for key in (key for key, own in kept.items() if own.spec.is_per_block):
+        del entries[key]
 
 
 def describe(state_dict: dict[str, Any], resolved: ResolvedChain, maker: EntryMaker, told: dict[str, Any]) -> None:
@@ -86,7 +115,6 @@ def describe(state_dict: dict[str, Any], resolved: ResolvedChain, maker: EntryMa
         "entries": list(keys),
         "foreign": foreign,
     }
-    added |= {"int8": count} if (count := count_int8(state_dict["state"])) else {}
     for header in (group[OWN_KEY] for group in state_dict["param_groups"] if OWN_KEY in group):
         header["with_state"] = sum(map(bool, states))
         header["chain"] = json.dumps(json.loads(header["chain"]) | added)
@@ -105,8 +133,3 @@ def stateless(groups: list[Group]) -> dict[str, Any]:
         for group in groups
     ]
     return detached({"state": {}, "param_groups": packed})
-
-
-def count_int8(state: dict[Any, Any]) -> int:
-    entries = (entry for entries in state.values() if isinstance(entries, dict) for entry in entries.values())
-    return sum(isinstance(entry, Tensor) and entry.dtype == torch.int8 for entry in entries)

@@ -1,14 +1,15 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.core.blocks import shape_of_blocks
-from gradtx.core.codecs import NOISE_COUNT, extra_name
-from gradtx.core.entries import Coding, EntrySpec
+from gradtx.core.codecs import NOISE_COUNT, Codec
+from gradtx.core.entries import Coding, EntrySpec, encoded_in_pieces
 from gradtx.core.migration import holds_values
 from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage, Route
@@ -64,7 +65,7 @@ class EntryMaker:
         for placed in stages:
             # The needless entries still take part in choosing the keys, which distributed checkpoints go by.
             like = torch.empty(real.shape, dtype=real.dtype, device="meta") if placed.name == needless else real
-            initial = placed.stage.initial_entries(name, like, encode_like)
+            initial = placed.stage.initial_entries(name, like, partial(encoded_on_shards, Shards.of(name, like)))
             specs = placed.stage.describe(like, initial, name)
             made += [
                 (KeptEntry(placed, entry, each.shape, specs[entry], each.stride()), each)
@@ -103,7 +104,7 @@ class EntryMaker:
             )
         for key, own in kept.items():
             if holds_values(own.spec, state[key]):
-                state |= _encoded_anew(own, state[key], kept, name, param)
+                state |= _encoded_anew(key, state[key], kept, name, param)
         for key, own in kept.items():
             state[key] = fitted(state[key], own.spec, name, param, param.device if to_device else state[key].device)
         for key in (state.keys() & self._keys) - kept.keys():
@@ -140,27 +141,35 @@ def as_entry(value: Any, own: KeptEntry) -> Any:
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:
     """`entry` in its spec's dtype, and sharded like the parameter. It is copied only if something differs."""
     shards = Shards.of(name, param)
-    if spec.in_blocks and shards and shards.cuts_rows:  # Each rank has blocks of its own.
+    if spec.is_per_block and shards and shards.cuts_rows:  # Each rank has blocks of its own.
         return _writable(entry.to(device, spec.dtype))
     if own := shards and shards.of_entry(spec.dims, entry.shape):
         return _writable(own.distribute(entry.to(spec.dtype)).to(device))
     return _writable(whole(entry).to(device, spec.dtype))
 
 
-def encode_like(coding: Coding, entries: Entries, param: Tensor, name: str) -> Entries:
-    """The stored form of a stage's entries. Blocks are those of this rank's shard of `param`."""
-    shards = Shards.of(name, param)
-    if not shards or coding.codec is None or not coding.codec._in_blocks:
-        return coding.encode_initial(entries, param, name)
-    coded = [key for key in entries if coding.specs[key].is_encoded or coding.specs[key].widened]
-    parts = {key: local(shards.distribute(entries[key])) for key in coded}
-    stored = coding.encode_initial(entries | parts, local(param), name)
-    by_row = None if shards.cuts_rows or param.ndim < 2 else shards.of_entry(((0,), ()), shape_of_blocks(param.shape))
-    for key in parts:
-        stored[key] = shards.join(stored[key])
-        for extra in (extra_name(key, each) for each in coding.specs[key].extras or coding.specs[key].idle_extras):
-            stored[extra] = by_row.join(stored[extra]) if by_row else stored[extra]
-    return stored
+def encoded_on_shards(shards: Shards | None, codec: Codec, value: Tensor) -> tuple[Tensor, Entries]:
+    """Blocks are those of this rank's shard."""
+    if not shards or not codec.block:
+        return encoded_in_pieces(codec, value)
+    codes, extras = encoded_in_pieces(codec, local(shards.distribute(value)))
+    has_rows = not shards.cuts_rows and value.ndim > 1
+    by_row = shards.of_entry(((0,), ()), shape_of_blocks(shards.shape, codec.block)) if has_rows else None
+    return shards.join(codes), {name: by_row.join(each) if by_row else each for name, each in extras.items()}
+
+
+def decoded_on_shards(codec: Codec, codes: Tensor, extras: Entries) -> Tensor:
+    if not codec.block or (shards := Shards.of("", codes)) is None:
+        return codec.decode(codes, **extras)
+    return shards.join(codec.decode(local(codes), **{name: local(each) for name, each in extras.items()}))
+
+
+def stored_form(key: str, value: Tensor, kept: dict[str, KeptEntry], name: str, param: Tensor) -> Entries:
+    """By key: what the state holds for one entry's numbers, with its extras and a fresh count for the noise."""
+    keys, coding = kept_by(kept[key].placed, kept)
+    encoder = partial(encoded_on_shards, Shards.of(name, param))
+    stored = coding.encode({kept[key].name: value}, as_real(param.detach()), name, encoder)
+    return {keys[entry]: tensor for entry, tensor in stored.items()}
 
 
 def kept_by(placed: PlacedStage, kept: dict[str, KeptEntry]) -> tuple[dict[str, str], Coding]:
@@ -169,12 +178,11 @@ def kept_by(placed: PlacedStage, kept: dict[str, KeptEntry]) -> tuple[dict[str, 
     return keys, Coding(placed.stage.codec, {name: kept[key].spec for name, key in keys.items()})
 
 
-def _encoded_anew(own: KeptEntry, value: Tensor, kept: dict[str, KeptEntry], name: str, param: Tensor) -> Entries:
-    """The codes and the extras, by key, of numbers that the user has put in an encoded entry's place."""
-    keys, coding = kept_by(own.placed, kept)
-    value = fitted(value, own.spec._replace(dtype=working_dtype(param.dtype.to_real())), name, param, param.device)
-    stored = encode_like(coding._replace(specs={own.name: own.spec}), {own.name: value}, as_real(param.detach()), name)
-    return {keys[entry]: tensor for entry, tensor in stored.items() if entry != NOISE_COUNT}
+def _encoded_anew(key: str, value: Tensor, kept: dict[str, KeptEntry], name: str, param: Tensor) -> Entries:
+    """For numbers that the user has put in an encoded entry's place."""
+    spec = kept[key].spec._replace(dtype=working_dtype(param.dtype.to_real()))
+    stored = stored_form(key, fitted(value, spec, name, param, param.device), kept, name, param)
+    return {key: entry for key, entry in stored.items() if kept[key].name != NOISE_COUNT}
 
 
 def _writable(entry: Tensor) -> Tensor:

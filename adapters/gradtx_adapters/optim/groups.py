@@ -1,4 +1,4 @@
-"""Param groups: their parameters' names, their branches, and reading a step's numbers from them."""
+"""Param groups: their parameters' names, their branches, and reading a step's scalars from them."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,9 +63,9 @@ def summary(resolved: ResolvedChain, group: Group) -> str:
     return ", ".join([f"{len(group['params'])} tensor{'s' * (len(group['params']) != 1)}", *settings])
 
 
-def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
-    """The rows of a step's numbers, as `gradtx.core.numbers` lays them out. All are checked."""
-    numbers: list[Scalar] = []
+def read_scalars(resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any]) -> list[Scalar]:
+    """The rows of a step's scalars, as `gradtx.core.scalars` lays them out. All are checked."""
+    rows: list[Scalar] = []
     shared: dict[str, list[Scalar]] = {}
     for index, group in enumerate(groups):
         row: list[Scalar] = [0.0] * resolved.group_row.width
@@ -91,11 +91,11 @@ def read_numbers(resolved: ResolvedChain, groups: list[Group], call: Mapping[str
             check_multiplier(resolved, route, group)
         if "state_dtype" in group and group["params"]:
             check_state_dtype(resolved, route, group)
-        numbers += row
+        rows += row
     row = [0.0] * resolved.shared_row.width
     for each in resolved.shared_hyperparameters:
         resolved.shared_row.put(row, each, shared.get(each.full_name) or each.choose(call, groups[0]))
-    return numbers + row
+    return rows + row
 
 
 def multiplied(hyperparameters: list[PlacedHyperparameter]) -> PlacedHyperparameter | None:
@@ -135,11 +135,11 @@ def check_state_dtype(resolved: ResolvedChain, route: Route, group: Group) -> No
         )
 
 
-def numbers_differ(
+def scalars_differ(
     resolved: ResolvedChain, groups: list[Group], call: Mapping[str, Any], earlier: list[Scalar]
 ) -> bool:
     """As far as the host can tell."""
-    return _differ(read_numbers(resolved, groups, call), earlier)
+    return _differ(read_scalars(resolved, groups, call), earlier)
 
 
 def _warn_of_idle_scheduler(resolved: ResolvedChain, route: Route, index: int) -> None:

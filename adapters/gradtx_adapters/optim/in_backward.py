@@ -18,16 +18,16 @@ from torch import Tensor
 
 from gradtx import torch_internals
 from gradtx.core.numerics import without_autocast
-from gradtx.core.portions import in_portions
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.interrupts import signals_deferred
-from gradtx.execution.metrics import metric_names
+from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
 from gradtx.execution.stepper import Stepper, check_watched_entries
-from gradtx.tensors.parameters import ParameterSet
+from gradtx.tensors.parameters import ParameterSet, Role
 from gradtx_adapters.optim.backward_hooks import Hooks, count_reentrant_checkpoints, is_in_nested_backward
 from gradtx_adapters.optim.entries import EntryMaker
-from gradtx_adapters.optim.portions import MetricJoiner, Portion, Start, combined_parts
+from gradtx_adapters.optim.portion_chains import combined_parts, portion_chains
+from gradtx_adapters.optim.portions import MetricJoiner, Portion, Start
 
 # A portion is full at this share of all the elements. So launches stay few, and so do the gradients that are alive.
 _SHARE, _LEAST_ELEMENTS = 1 / 32, 1 << 18
@@ -46,7 +46,7 @@ class _OpenStep:
     arrivals: Counter[int] = field(default_factory=Counter)
     ready: dict[int, None] = field(default_factory=dict)  # Their gradients are whole, and wait.
     stepped: set[int] = field(default_factory=set)
-    reports: dict[Portion, list[Tensor]] = field(default_factory=dict)
+    reports: dict[Portion, list[Metrics]] = field(default_factory=dict)
     waiting_elements: int = 0
     unsorted_elements: int = 0  # Of the ready ones that no portion has.
     streams: set[Any] = field(default_factory=set)  # FSDP2 brings gradients on a stream of its own.
@@ -60,9 +60,9 @@ class InBackward:
     ) -> None:
         """`start` is the optimizer's method, and is held weakly. `stepper` is given the metrics, and any damage."""
         self._resolved, self._stepper, self._start = resolved, stepper, weakref.WeakMethod(start)
-        self._early, last = in_portions(resolved)
+        self._chains = portion_chains(resolved)
         self._new_portion = partial(Portion, maker=maker, compile=stepper.compile)
-        self._last = self._new_portion(last, [])
+        self._last = self._new_portion(self._chains.last, [], Role.ENTRY)
         # Such a rule acts on a parameter with no gradient too, so its portion must run exactly once.
         self._runs_once = any(rule.always for placed in resolved.stages for rule in placed.stage.rules)
         self.hooks = Hooks(self._arrived)
@@ -118,12 +118,12 @@ class InBackward:
                 if portion not in step.reports or any(start.params[each].grad is not None for each in portion.members):
                     self._run(step, portion)
             self._join_streams(step)
-            parts = combined_parts(self._early.parts, [each for runs in step.reports.values() for each in runs])
+            parts = combined_parts(self._chains.parts, [each for runs in step.reports.values() for each in runs])
             with without_autocast(start.parameters.device):
                 step.reports[self._last] = [self._last.run(start, parts)]
             if self._joiner is None:
                 names = metric_names(self._resolved, ((each.name, each.route) for each in start.parameters.tracked))
-                self._joiner = MetricJoiner(names, [*self.portions, self._last])
+                self._joiner = MetricJoiner(names, step.reports)
             self._stepper.metrics = self._joiner.join(step.reports, start.parameters.metric_dtype)
             for position, count in step.arrivals.items():
                 name = start.parameters.tracked[position].name
@@ -243,7 +243,7 @@ class InBackward:
             self._add_portion(members)
 
     def _add_portion(self, members: list[int]) -> None:
-        self.portions.append(self._new_portion(self._early, members))
+        self.portions.append(self._new_portion(self._chains.early, members, Role.OLD_ENTRY))
         self._portion_of |= dict.fromkeys(members, self.portions[-1])
         self._joiner = None
 
@@ -287,7 +287,7 @@ class InBackward:
     def reset(self) -> None:
         """Forget the step that is open, and whatever it has left in the portions."""
         self._drop()
-        self._parameters, self._last = None, self._new_portion(self._last.resolved, [])
+        self._parameters, self._last = None, self._new_portion(self._chains.last, [], Role.ENTRY)
 
     def _fail(self, reason: str) -> NoReturn:
         self.give_up(reason)

@@ -38,8 +38,8 @@ from gradtx_adapters.optim.direction import warn_of_wrong_rates
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.in_backward import InBackward
-from gradtx_adapters.optim.loaded import LoadReport
-from gradtx_adapters.optim.loading import Loader
+from gradtx_adapters.optim.loading import loader
+from gradtx_adapters.optim.loading.mismatches import LoadReport
 from gradtx_adapters.optim.loss_scaling import unscale
 from gradtx_adapters.optim.partial_views import PartialViews
 from gradtx_adapters.optim.portions import Start
@@ -347,12 +347,12 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"The chain needs {missing[0]!r} while backward runs. Call observe({missing[0]}=...) before it."
             )
-        numbers = groups.read_numbers(self._resolved, self.param_groups, self._call)
+        scalars = groups.read_scalars(self._resolved, self.param_groups, self._call)
         parameters, tensors = self._tracker.read(self._holdings)
         self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
         self._stepper.collectives.start_step(parameters, None)
         inputs = self._averaged(self._resolved, parameters, given)
-        return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), numbers, inputs)
+        return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), scalars, inputs)
 
     def _end_in_backward(self, backward: InBackward, closure: Callable[[], Any] | None, call: dict[str, Any]) -> Any:
         if backward.open and getattr(self, "found_inf", None) is not None:
@@ -366,8 +366,8 @@ class Optimizer(torch.optim.Optimizer):
         self._call.update(call)
         try:
             loss = None if closure is None else torch.enable_grad()(closure)()
-            if backward.open and groups.numbers_differ(
-                self._resolved, self.param_groups, call, backward.open.start.numbers
+            if backward.open and groups.scalars_differ(
+                self._resolved, self.param_groups, call, backward.open.start.scalars
             ):
                 warnings.warn("A hyperparameter changed after backward, too late for this step.", stacklevel=2)
             if backward.open or closure is None or loss is not None or call or self._observed or not self._is_idle():
@@ -393,7 +393,7 @@ class Optimizer(torch.optim.Optimizer):
             scale = getattr(self, "grad_scale", None)
             resolved = self._resolved_with_scaler
             given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
-        numbers = groups.read_numbers(resolved, self.param_groups, call)
+        scalars = groups.read_scalars(resolved, self.param_groups, call)
         stepper = self._stepper
         stepper.require_whole()
         self._views.check_deepspeed()
@@ -403,7 +403,7 @@ class Optimizer(torch.optim.Optimizer):
         inputs = self._averaged(resolved, parameters, given)
         with without_autocast(parameters.device):
             stepper.step(
-                resolved, parameters, tensors, numbers, inputs, on_write=partial(self._end_step, resolved, parameters)
+                resolved, parameters, tensors, scalars, inputs, on_write=partial(self._end_step, resolved, parameters)
             )
 
     def _end_step(self, resolved: ResolvedChain, parameters: ParameterSet) -> None:
@@ -539,8 +539,8 @@ class Optimizer(torch.optim.Optimizer):
         return self.last_load
 
     def _load(self, state_dict: dict[str, Any], strict: bool, converts: bool) -> None:
-        loader = Loader(state_dict, self._resolved, self._tracker.maker, strict, converts or not strict)
-        loaded = loader.read(self.param_groups, self._header["mode"])
+        checkpoint = loader.read(state_dict, self._resolved, self.param_groups, strict, converts)
+        loaded = loader.Loader(checkpoint, self._tracker.maker, self.param_groups).load(self._header["mode"])
         copies = loaded.copy_new_state(self._stored_state)
         with self._stepper.changing("loading a checkpoint"):
             loaded.replace_state(self._stored_state, copies)
@@ -548,7 +548,7 @@ class Optimizer(torch.optim.Optimizer):
                 group.update(values)
             self._header.update(shared=loaded.shared, mode=loaded.mode)
             self._record.load(loaded.run)
-            self._loads[:], self._viewer.last = [] if strict else [loaded.report], None
+            self._loads[:], self._viewer.last = [loaded.report] * checkpoint.mismatches.allows_misfits, None
             self._observed.clear()
             self._stepper.collectives.last_step_disagreed()  # That step no longer counts.
             if self._backward:

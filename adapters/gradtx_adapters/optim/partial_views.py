@@ -84,7 +84,7 @@ class PartialViews:
         slices = [member for member, param in zip(parameters.tracked, params, strict=True) if is_flat_slice(param)]
         if not slices:
             return
-        if any(spec.in_blocks for member in slices for specs in member.specs.values() for spec in specs.values()):
+        if any(spec.is_per_block for member in slices for _, spec in member.slots.values()):
             raise ValueError("FSDP1's checkpoints have no place for the scales of int8 state. Use FSDP2 (fully_shard).")
         if stages := self._whole_tensor_stages(dict.fromkeys(member.route for member in slices), has_names=True):
             raise ValueError(

@@ -1,5 +1,6 @@
 """One portion of a step inside backward: some of the parameters, with a tracker and a program of their own."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.metrics import MetricLister, Metrics
 from gradtx.execution.stepper import Stepper
-from gradtx.tensors.parameters import ParameterSet
+from gradtx.tensors.parameters import ParameterSet, Role
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker
@@ -21,29 +22,30 @@ class Start(NamedTuple):
     holdings: Holdings
     parameters: ParameterSet
     params: list[Tensor]  # The tracked ones.
-    numbers: list[Scalar]
+    scalars: list[Scalar]
     inputs: dict[str, Scalar]
 
 
 class Portion:
-    def __init__(self, resolved: ResolvedChain, members: list[int], maker: EntryMaker, compile: bool | None) -> None:
+    def __init__(
+        self, resolved: ResolvedChain, members: list[int], shared_role: Role, maker: EntryMaker, compile: bool | None
+    ) -> None:
         """`members` are positions among the tracked parameters."""
-        self.resolved, self.members, self.stepper = resolved, sorted(members), Stepper(compile, None, None)
-        self.metric_names: list[str] = []  # From the first run on.
-        self._tracker = ParamTracker(resolved, compile is not False, maker)
+        self.resolved, self.members, self.stepper = resolved, sorted(members), Stepper(compile)
+        self._tracker, self._shared_role = ParamTracker(resolved, compile is not False, maker), shared_role
+        self._described: tuple[ParameterSet, ParameterSet] | None = None  # By the tracker, and for the stepper.
         self._listed = MetricLister()
 
-    def run(self, start: Start, more_inputs: dict[str, Tensor]) -> Tensor:
-        """Step the members, and give the metrics in the order of their names."""
+    def run(self, start: Start, more_inputs: dict[str, Tensor]) -> Metrics:
+        """Step the members. The metrics lie in the order of their names, whatever program has made them."""
         self.stepper.require_whole()
-        parameters, tensors = self._tracker.read(self._holdings(start))
+        tracked, tensors = self._tracker.read(self._holdings(start))
+        if self._described is None or self._described[0] is not tracked:
+            shared = {slot._replace(role=self._shared_role): operand for slot, operand in tracked.shared.items()}
+            self._described = tracked, dataclasses.replace(tracked, shared=shared, is_partial=True)
+        parameters, inputs = self._described[1], {**start.inputs, **more_inputs}
         self.stepper.collectives.start_step(parameters, tensors.grads)
-        inputs = {**start.inputs, **more_inputs}
-        self.stepper.step(self.resolved, parameters, tensors, start.numbers, inputs, on_write=lambda: None)
-        metrics = self.stepper.metrics
-        assert metrics is not None
-        self.metric_names = self.metric_names or list(metrics)
-        return self._listed(metrics)
+        return self._listed(self.stepper.step(self.resolved, parameters, tensors, start.scalars, inputs))
 
     def _holdings(self, start: Start) -> Holdings:
         groups: list[Group] = [
@@ -57,24 +59,16 @@ class Portion:
         return Holdings(groups, state, start.holdings.shared, start.parameters.device)
 
 
-def combined_parts(operations: dict[str, str], reports: list[Tensor]) -> dict[str, Tensor]:
-    """The parts of the totals, from the metrics of every run of an early portion."""
-    if not operations:
-        return {}
-    parts = torch.stack([each[: len(operations)] for each in reports])
-    by_operation = {"sum": parts.sum(0), "max": parts.amax(0)}
-    return {name: by_operation[operation][at] for at, (name, operation) in enumerate(operations.items())}
-
-
 class MetricJoiner:
     """Makes one step's metrics of those of its portions."""
 
-    def __init__(self, names: list[str], portions: list[Portion]) -> None:
-        self.portions = portions
-        found = {name: at for at, name in enumerate(name for each in portions for name in each.metric_names)}
+    def __init__(self, names: list[str], reports: dict[Portion, list[Metrics]]) -> None:
+        """Of the metrics that all portions have, the last portion's count."""
+        self.portions = list(reports)
+        found = {name: at for at, name in enumerate(name for runs in reports.values() for name in runs[0])}
         self._positions = {name: found[name] for name in names}
 
-    def join(self, reports: dict[Portion, list[Tensor]], dtype: torch.dtype) -> Metrics:
+    def join(self, reports: dict[Portion, list[Metrics]], dtype: torch.dtype) -> Metrics:
         # A parameter's metrics are 0 in the runs that it had no gradient for.
-        values = [sum(reports[each][1:], start=reports[each][0]) for each in self.portions]
-        return Metrics(self._positions, torch.cat(values).to(dtype))
+        runs = ([run.vector for run in reports[each]] for each in self.portions)
+        return Metrics(self._positions, torch.cat([sum(others, start=first) for first, *others in runs]).to(dtype))

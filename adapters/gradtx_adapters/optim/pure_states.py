@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from gradtx.core.migration import upgraded
 from gradtx.core.resolving import CHAIN
 from gradtx.core.rules import Entries
 from gradtx.core.transform import Transform, TreeState, checked_state
-from gradtx.core.tree import Flattened
+from gradtx.core.tree import Flattened, as_real
 from gradtx.execution.metrics import Metrics
 from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim.entries import EntryMaker
@@ -49,13 +50,12 @@ def as_checkpoint(
     positions, own["state"] = {param: at for at, param in enumerate(parameters(holdings.groups))}, {}
     for name, route, _, param in trained:
         keys = {(each.placed.name, each.name): key for key, each in maker.kept(name, route, param).items()}
-        own["state"][positions[param]] = {
-            keys.get((stage, entry), f"{stage}.{entry}"): tensor.detach()
-            if isinstance(tensor, torch.Tensor)
-            else tensor
-            for stage, part in state.items()
-            for entry, tensor in part.get("params", {}).get(name, {}).items()
-        }
+        own["state"][positions[param]] = entries = {}
+        for placed in (placed for placed in tx._resolved.stages_on(route) if placed.stage.init):
+            given = upgraded(placed.stage, name, as_real(param.detach()), state[placed.name]["params"][name])
+            for entry, tensor in given.items():
+                key = keys.get((placed.name, entry), f"{placed.name}.{entry}")
+                entries[key] = tensor.detach() if isinstance(tensor, torch.Tensor) else tensor
     header = own["param_groups"][0][OWN_KEY]
     header["shared"] = {stage: part["shared"] for stage, part in state.items() if "shared" in part}
     header["with_state"] = sum(map(bool, own["state"].values()))

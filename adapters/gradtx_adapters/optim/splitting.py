@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from gradtx.config.values import nearest, read_numbers
+from gradtx.config.values import nearest, read_scalars
 from gradtx.core.hyperparameters import LR_MULTIPLIER
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
@@ -105,7 +105,7 @@ def checked_keywords(resolved: ResolvedChain, keywords: Mapping[str, Any]) -> Gr
             continue
         if name not in specs:
             raise TypeError(f"Optimizer got {name!r}, which is no hyperparameter of the chain. {nearest(name, specs)}")
-        checked[name] = read_numbers(value, name)
+        checked[name] = read_scalars(value, name)
         specs[name].scalars(name, checked[name])
     return checked
 

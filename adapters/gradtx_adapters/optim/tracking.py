@@ -8,20 +8,19 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
-from gradtx.core.entries import EntrySpec
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
-from gradtx.execution.inspecting import Inspector, why_eager
-from gradtx.tensors.parameters import ParameterSet, StateSpec, StepTensors, TensorSpec, TrackedParam
+from gradtx.execution.inspecting import Inspector, fallback_reason
+from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
 from gradtx.tensors.sharding import Shards
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.entries import EntryMaker
@@ -128,31 +127,30 @@ class ParamTracker:
         trained = self.make_state_fit(holdings, to_device=True)
         written = [each.param for each in trained]
 
-        def describe(entries: Iterator[tuple[str, str, Tensor]]) -> StateSpec:
-            spec: StateSpec = {}
-            for stage, name, entry in entries:
-                spec.setdefault(stage, {})[name] = TensorSpec.of(len(written), entry)
-                written.append(entry)
-            return spec
+        def added(entry: Tensor) -> TensorSpec:
+            written.append(entry)
+            return TensorSpec.of(len(written) - 1, entry)
 
         members = []
         for position, (name, route, group, param) in enumerate(trained):
-            spec, flat, kept = (
-                TensorSpec.of(position, param),
-                holdings.state[param],
-                self.maker.kept(name, route, param),
-            )
-            state = describe((each.placed.name, each.name, flat[key]) for key, each in kept.items())
-            specs: dict[str, dict[str, EntrySpec]] = {}
-            for each in kept.values():
-                specs.setdefault(each.placed.name, {})[each.name] = each.spec
+            spec, flat = TensorSpec.of(position, param), holdings.state[param]
+            slots = {
+                Slot(Role.ENTRY, own.placed.name, own.name): Operand(added(flat[key]), own.spec)
+                for key, own in self.maker.kept(name, route, param).items()
+            }
             known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
             grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
-            members.append(TrackedParam(name, route, group, spec, grad_dtype, state, specs, Shards.of(name, param)))
-        shared = describe((stage, *item) for stage, entries in holdings.shared.items() for item in entries.items())
+            members.append(TrackedParam(name, route, group, spec, grad_dtype, slots, Shards.of(name, param)))
+        shared = {
+            Slot(Role.ENTRY, stage, name): Operand.shared(added(entry))
+            for stage, entries in holdings.shared.items()
+            for name, entry in entries.items()
+        }
         described = ParameterSet(tuple(members), shared, len(holdings.groups), _home(holdings, trained), None)
         takes_turns = len(holdings.state) > len(trained)
-        parameters = dataclasses.replace(described, why_eager=why_eager(described, written), takes_turns=takes_turns)
+        parameters = dataclasses.replace(
+            described, fallback_reason=fallback_reason(described, written), takes_turns=takes_turns
+        )
 
         contents, outline = _contents(holdings)
         # One tensor may stand in two places, so its identity would not do.

@@ -50,7 +50,7 @@ def prepare_import(tracker: ParamTracker, holdings: Holdings, weights: Mapping[s
             own.copy_(given)
             for remainder, coding, stored in carried:
                 assert rest is not None
-                entries = coding.encode_initial({remainder.entry: remainder.write(rest, own, own.dtype)}, own)
+                entries = coding.encode({remainder.entry: remainder.write(rest, own, own.dtype)}, own)
                 for entry in entries.keys() - {NOISE_COUNT}:
                     stored[entry].copy_(entries[entry])
                 rest = torch.zeros_like(rest)  # The first to carry it has it all.

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from gradtx.compiler.backends.torch_backend import run_kernel
+from gradtx.compiler.backends.torch_backend import torch_launch
+from gradtx.compiler.backends.torch_tiles import Buffers
 from gradtx.compiler.codegen.printing import Extents, is_indirect
 from gradtx.compiler.ir.nodes import (
     SHARED,
+    GivenScalar,
     Gradient,
     HasGradient,
     Node,
-    Number,
     Parameter,
     PerMember,
 )
@@ -45,7 +46,7 @@ def _passes(backend: NativeBackend, share: Share, workspaces: list[Workspace], s
         _randomize(workspace, kernel, seed)
     for launches in backend.launches(tried, [share]).values():
         launches[0]()
-    run_kernel(kernel, reference)
+    torch_launch(kernel, reference, Buffers(reference.device))()
     return all(_agree(tried.read(*each), reference.read(*each)) for each in _results(kernel, tried))
 
 
@@ -85,7 +86,7 @@ def _spread_over_tiles(kernel: TileKernel, block: Extents, backend: NativeBacken
 
 
 def _prepare(workspace: Workspace) -> Workspace:
-    numbers = len(workspace.numbers)
+    given_scalars = len(workspace.given_scalars)
     for node in workspace.nodes:
         sizes = workspace.sizes(node.family, node.axes)
         if is_indirect(node) and node not in workspace.tensors:
@@ -95,7 +96,7 @@ def _prepare(workspace: Workspace) -> Workspace:
     workspace.set_has_gradient(SHARED, [True])
     for family in range(1, len(workspace.extents)):
         workspace.set_has_gradient(family, [True] * (_MEMBERS - 1) + [False])
-    workspace.set_numbers([0.1 + 0.8 * (position + 1) / numbers for position in range(numbers)])
+    workspace.set_scalars([0.1 + 0.8 * (position + 1) / given_scalars for position in range(given_scalars)])
     workspace.send()
     return workspace
 
@@ -104,7 +105,9 @@ def _randomize(workspace: Workspace, kernel: Kernel, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     operands = [node for body in bodies(kernel) for node in (*body.loads, *(target for target, _ in body.stores))]
     for node in dict.fromkeys(operands):
-        for member in range(len(workspace.extents[node.family]) if not isinstance(node, Number | HasGradient) else 0):
+        for member in range(
+            len(workspace.extents[node.family]) if not isinstance(node, GivenScalar | HasGradient) else 0
+        ):
             operand = workspace.read(node, member)
             values = torch.rand(operand.shape, generator=generator, dtype=torch.float32, device="cpu")
             if node.dtype == torch.bool:
@@ -129,7 +132,10 @@ def _results(kernel: Kernel, workspace: Workspace) -> list[tuple[Node, int]]:
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:
-    if got.dtype == torch.int8:  # Such codes may hold the last bits of a result, in which libraries differ.
+    if (
+        got.itemsize == 1 and got.dtype != torch.bool
+    ):  # Codes may hold the last bits of a result, which libraries vary in.
+        got, expected = got.view(torch.int8), expected.view(torch.int8)
         return int(((got.int() - expected.int()).abs() > 1).sum()) <= got.numel() // 100
     tolerance = 2e-2 if got.dtype.itemsize == 2 else 1e-4
     close = torch.isclose(got.double(), expected.double(), rtol=tolerance, atol=1e-5, equal_nan=True)

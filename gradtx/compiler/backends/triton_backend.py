@@ -29,6 +29,8 @@ class TritonBackend(NativeBackend):
         super().__init__(plan, geometry)
 
     def blocks(self, kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
+        if kernel.block_size.bit_count() > 1:
+            raise BackendError(f"Triton needs a power of two for a codec's block, but it is {kernel.block_size}")
         return triton_blocks.blocks(kernel, sizes)
 
     def tile(self, kernel: TileKernel, block: Extents, size: Extents) -> Extents:

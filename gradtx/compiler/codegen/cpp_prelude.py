@@ -35,7 +35,7 @@ INLINE int to_f16(float x) {
 }
 #endif
 
-// Compilers do not vectorise x86's float16 instructions, so they convert whole blocks, between a kernel's loops.
+// Compilers do not vectorise x86's float16 instructions, so they convert whole strips, between a kernel's loops.
 typedef float floats __attribute__((vector_size(32)));
 typedef short halves __attribute__((vector_size(16)));
 INLINE void from_f16(const u16* from, float* to, int count) {

@@ -1,4 +1,8 @@
-"""Prints kernels as C++ with OpenMP."""
+"""Prints kernels as C++ with OpenMP.
+
+Where one plain loop would be slow, a row is strip-mined: several loops run over one short strip after another. Under a
+codec with blocks, each block is a strip.
+"""
 
 import math
 
@@ -21,7 +25,7 @@ from gradtx.compiler.codegen.printing import (
 from gradtx.compiler.ir.nodes import (
     NARROW,
     Bitcast,
-    BlockMax,
+    BlockReduce,
     Cast,
     Constant,
     Elementwise,
@@ -32,12 +36,11 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import OPERATIONS, filled
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, LoopShape, ScalarKernel, TileKernel
-from gradtx.core.blocks import BLOCK
 
 _NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
-# While a kernel works on a block's arrays it leaves the memory idle, so the next block must soon follow.
-_SPLIT_BLOCK = 32
+# While a kernel works on a strip's arrays it leaves the memory idle, so the next strip must soon follow.
+_SPLIT_STRIP, _USUAL_STRIP = 32, 64
 _TILE_ELEMENTS = 32768
 # A tile's column sums are kept in float64 until the fold: 0.4% of a float32 matrix.
 _ROWS_OF_COLUMN_SUMS = 512
@@ -50,7 +53,8 @@ def tile(kernel: TileKernel, size: Extents) -> Extents:
 
 
 def _tile_columns(kernel: TileKernel) -> int:
-    return 4096 if kernel.loop.rows or kernel.body.is_unrolled else _TILE_ELEMENTS
+    columns, block = 4096 if kernel.loop.rows or kernel.body.is_unrolled else _TILE_ELEMENTS, kernel.block_size or 1
+    return max(1, columns // block) * block
 
 
 def print_kernel(kernel: Kernel) -> Printed:
@@ -131,7 +135,7 @@ class _Printer:
         computed = {
             node: self._define(node, self._element_expression(loop, node, args)) for node, args in body.computed
         }
-        results += [f"{element(to)} = {self.names[value]};" for to, value in body.stores if not to.is_in_blocks]
+        results += [f"{element(to)} = {self.names[value]};" for to, value in body.stores if not to.is_per_block]
         for position, (node, value) in enumerate(body.reductions):
             total, taken, is_max = f"a{position}", self.names[value], node.combination == "max"
             start = "-__builtin_inf()" if is_max else "0"
@@ -154,11 +158,11 @@ class _Printer:
             else:
                 before_row.append(declaration)
                 after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} - {total}_nan;")
-        by_block = body.by_block if kernel.walks_blocks else set()
-        block, block_lines = self._block(body, operands, by_block, loads | computed, results, clauses)
+        by_block = body.by_block if kernel.block_size else set()
+        strip, strip_lines = self._strip(body, operands, by_block, loads | computed, results, clauses)
 
         def loops(is_usual: bool) -> list[str]:
-            row = _blocks(block, block_lines, is_usual and not body.is_unrolled)
+            row = _strips(strip, strip_lines, is_usual and not body.is_unrolled)
             rows = ["for (i64 r = r0; r < r1; r++) {", *operands.pointers(), *before_row, *row, *after_row, "}"]
             return ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
 
@@ -171,8 +175,8 @@ class _Printer:
         return [*before_tile, *rows, *after_tile]
 
     def _element_expression(self, loop: LoopShape, node: Node, args: tuple[Node, ...]) -> str:
-        if isinstance(node, BlockMax):
-            return "0"  # Where its loop starts from.
+        if isinstance(node, BlockReduce):
+            return _literal(node.neutral)  # Where its loop starts from.
         index = args[0] if isinstance(node, Cast) and node.dtype == torch.int32 else node
         if not isinstance(index, Index):
             return self._expression(node, args)
@@ -181,7 +185,7 @@ class _Printer:
         first = f"({row_offset(loop, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
         return f"({kind})({first}) + ({kind})j * {stride}"
 
-    def _block(
+    def _strip(
         self,
         body: Body,
         operands: RowOperands,
@@ -190,46 +194,55 @@ class _Printer:
         results: list[str],
         clauses: list[str],
     ) -> tuple[int | None, list[str]]:
-        """The size of a block, if a row needs any, and a loop over it for each segment.
+        """The size of a strip, if a row needs any, and a loop over it for each segment.
 
         Only the last loop writes, so each may load what it needs.
         """
         in_a_row = operands.in_a_row
         parts, arguments = segments(body, set(in_a_row), by_block, not body.is_unrolled), dict(body.computed)
-        has_blocks = len(parts) > 1 or parts[0].converted or by_block
-        block = _SPLIT_BLOCK if operands.is_split else BLOCK if has_blocks else None
+        has_strips = len(parts) > 1 or parts[0].converted or by_block
+        strip = _SPLIT_STRIP if operands.is_split else _USUAL_STRIP if has_strips else None
+        strip = max(body.block_sizes) if by_block else strip
         definitions = {
             node: line for node, line in defining.items() if node not in arguments or isinstance(node, Constant)
         }
-        lines = operands.splits(_SPLIT_BLOCK)
+        lines = operands.splits(_SPLIT_STRIP)
         for node in [node for node in definitions if node in by_block or (by_block and isinstance(node, Constant))]:
             lines.append(definitions.pop(node))
         buffers, outcomes = dict(in_a_row), [value for _, value in (*body.stores, *body.reductions)]
         for segment in parts:
             for node in (*segment.converted, *segment.kept):
-                buffers[node] = f"{self.names[node]}_block"
-                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{block}];")
+                buffers[node] = f"{self.names[node]}_strip"
+                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{strip}];")
             for node in segment.converted:
                 function = "to_f16" if node.dtype == torch.float16 else "from_f16"
                 lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
             definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted}
             is_last = segment is parts[-1]
-            used = [arg for node in (*segment.computed, *segment.maxima) for arg in arguments[node]]
-            maxima = {self.names[node]: self.names[arguments[node][0]] for node in segment.maxima}
-            lines += [*(defining[node] for node in segment.by_block), *(f"int {name} = 0;" for name in maxima)]
-            pragma = ["#pragma omp simd", *(f"reduction(max:{name})" for name in maxima), *clauses * is_last]
+            used = [arg for node in (*segment.computed, *segment.reduced) for arg in arguments[node]]
+            reduced = [self._block_reduction(node, arguments[node][0]) for node in segment.reduced]
+            lines += [*(defining[node] for node in segment.by_block), *(each[0] for each in reduced)]
+            pragma = ["#pragma omp simd", *(each[1] for each in reduced), *clauses * is_last]
             lines += [" ".join(pragma), "for (i64 j = j0; j < j1; j++) {"]
             lines += [definitions[node] for node in dict.fromkeys(used + outcomes * is_last) if node in definitions]
             lines += [defining[node] for node in segment.computed]
-            lines += [f"{name} = {taken} > {name} ? {taken} : {name};" for name, taken in maxima.items()]
+            lines += [each[2] for each in reduced]
             lines += [
                 *(f"{buffers[node]}[j - j0] = {self.names[node]};" for node in segment.kept),
                 *results * is_last,
                 "}",
             ]
             definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept}
-        lines += [f"{operands.element(to)} = {self.names[value]};" for to, value in body.stores if to.is_in_blocks]
-        return block, [*lines, *operands.joins()]
+        lines += [f"{operands.element(to)} = {self.names[value]};" for to, value in body.stores if to.is_per_block]
+        return strip, [*lines, *operands.joins()]
+
+    def _block_reduction(self, node: BlockReduce, arg: Node) -> tuple[str, str, str]:
+        """Its declaration, its clause for OpenMP, and the statement that takes in one element."""
+        name, taken = self.names[node], self.names[arg]
+        declaration = f"{_register(node)} {name} = {_literal(node.neutral)};"
+        if node.is_sum:
+            return declaration, f"reduction(+:{name})", f"{name} += {taken};"
+        return declaration, f"reduction(max:{name})", f"{name} = {taken} > {name} ? {taken} : {name};"
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.position(operand)}])"
@@ -263,13 +276,13 @@ class _Printer:
         return filled(OPERATIONS[node.op].cpp, names, node.dtype)
 
 
-def _blocks(size: int | None, lines: list[str], copies_for_full_blocks: bool) -> list[str]:
-    """Run `lines` on each block of a row. A copy that knows its block to be full needs no loops for remainders."""
+def _strips(size: int | None, lines: list[str], copies_for_full_strips: bool) -> list[str]:
+    """Run `lines` on each strip of a row. A copy that knows its strip to be full needs no loops for remainders."""
     if size is None:
         return ["const i64 j0 = 0, j1 = width;", *lines]
     full = [f"for (; j0 + {size} <= width; j0 += {size}) {{", f"const i64 j1 = j0 + {size};", *lines, "}"]
     rest = [f"for (; j0 < width; j0 += {size}) {{", f"const i64 j1 = least(width, j0 + {size});", *lines, "}"]
-    return ["i64 j0 = 0;", *full * copies_for_full_blocks, *rest]
+    return ["i64 j0 = 0;", *full * copies_for_full_strips, *rest]
 
 
 def _is_gate(node: Node) -> bool:

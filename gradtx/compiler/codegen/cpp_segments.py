@@ -1,8 +1,8 @@
-"""Cuts a long element-wise body into segments that run one after another on a block of elements.
+"""Cuts a long element-wise body into segments that run one after another on a strip of elements.
 
 A processor overlaps the iterations of a loop only as far as its scheduler reaches. When each iteration is one long
 chain of dependent operations, as with 16-bit parameters, it waits on that chain instead of on memory. And conversions
-from and to float16 work on whole blocks, so they stand between segments. So do the maxima of blocks.
+from and to float16 work on whole strips, so they stand between segments. So do reductions over blocks.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ import torch
 from gradtx.compiler.ir.nodes import (
     NARROW,
     Bitcast,
-    BlockMax,
+    BlockReduce,
     Cast,
     Constant,
     Elementwise,
@@ -31,7 +31,7 @@ _CYCLES = {Op.COPY: 0, Op.AND: 1, Op.OR: 1, Op.XOR: 1, Op.WHERE: 1, Op.DIV: 12, 
 class Segment:
     converted: list[Node] = field(default_factory=list)  # From buffer to buffer, before the loop.
     by_block: list[Node] = field(default_factory=list)  # Computed once, before the loop.
-    maxima: list[Node] = field(default_factory=list)  # Of the block, which the loop takes.
+    reduced: list[BlockReduce] = field(default_factory=list)  # Over the block, which the loop takes.
     computed: list[Node] = field(default_factory=list)  # Without constants, which cost nothing to repeat.
     kept: list[Node] = field(default_factory=list)  # What the loop leaves in buffers.
 
@@ -50,8 +50,8 @@ def segments(body: Body, in_a_row: set[Node], by_block: set[Node], cuts_chains: 
         if isinstance(node, Constant):
             continue
         number, chain = max((ready.get(arg, (0, 0)) for arg in args), default=(0, 0))
-        if isinstance(node, BlockMax):
-            found[number].maxima.append(node)
+        if isinstance(node, BlockReduce):
+            found[number].reduced.append(node)
             found += [Segment()] * (number + 1 == len(found))
             ready[node] = number + 1, 0
         elif node in by_block:
@@ -72,7 +72,7 @@ def segments(body: Body, in_a_row: set[Node], by_block: set[Node], cuts_chains: 
         (found[number].converted if is_conversion else found[number].computed).append(node)
         ready[node] = number, 0 if is_conversion else chain + _cycles(node)
     # A short last run would not pay for its buffers.
-    must_follow = len(found) > 1 and (found[-1].converted or found[-2].maxima)
+    must_follow = len(found) > 1 and (found[-1].converted or found[-2].reduced)
     if len(found) > 1 and not must_follow and max(ready.values())[1] < _LONGEST_CHAIN / 2:
         last = found.pop()
         found[-1].computed += last.computed
@@ -80,7 +80,7 @@ def segments(body: Body, in_a_row: set[Node], by_block: set[Node], cuts_chains: 
     for segment in reversed(found):
         segment.kept = [node for node in segment.computed if node in wanted and segment is not found[-1]]
         wanted.update(
-            arg for node in (*segment.converted, *segment.computed, *segment.maxima) for arg in arguments[node]
+            arg for node in (*segment.converted, *segment.computed, *segment.reduced) for arg in arguments[node]
         )
     return found
 

@@ -10,12 +10,11 @@ from typing import Literal, NamedTuple
 from gradtx.compiler.ir.nodes import (
     SHARED,
     External,
+    GivenScalar,
     Node,
-    Number,
 )
 from gradtx.compiler.planning.planner import Kernel, LoopShape, TileKernel
 from gradtx.core.axes import Axes
-from gradtx.core.blocks import BLOCK
 
 TableKind = Literal["members", "group", "present", "extent", "tile_member", "tile_first", "tile_size", "partial"]
 
@@ -59,7 +58,7 @@ def member_index(node: Node) -> str:
     """The variable that picks a member's element of the operand: `t`, its `group`, or `zero` for a shared value."""
     if node.family == SHARED:
         return "zero"
-    return "group" if isinstance(node, Number) else "t"
+    return "group" if isinstance(node, GivenScalar) else "t"
 
 
 def keeps_columns(kernel: Kernel) -> bool:
@@ -75,8 +74,8 @@ def size(axes: Axes) -> str:
 
 def part_start(node: Node) -> str:
     """Where the first element of an operand lies in its tensor."""
-    block, offset, stride = node.part
-    return f"{size(node.axes)} * {block * stride} + {offset}" if block and node.axes else str(block * stride + offset)
+    outer, offset, stride = node.part
+    return f"{size(node.axes)} * {outer * stride} + {offset}" if outer and node.axes else str(outer * stride + offset)
 
 
 def row_offset(loop: LoopShape, axes: Axes, divide: str, matrix: str = "b", row: str = "r") -> str:
@@ -90,11 +89,11 @@ def column_offset(loop: LoopShape, axes: Axes, column: str, divide: str) -> str:
     return _part(column, loop.columns, axes, divide)
 
 
-def block_offset(axes: Axes, element: str, divide: str) -> str:
+def block_offset(node: Node, element: str, divide: str) -> str:
     """The number of the block that holds an element of a tensor with rows, for loops that do not follow those."""
-    length = size(axes[1:])
-    blocks = f"(({length} + {BLOCK - 1}) {divide} {BLOCK})"
-    return f"({element}) {divide} {length} * {blocks} + ({element}) % {length} {divide} {BLOCK}"
+    length, block = size(node.axes[1:]), node.block_size
+    blocks = f"(({length} + {block - 1}) {divide} {block})"
+    return f"({element}) {divide} {length} * {blocks} + ({element}) % {length} {divide} {block}"
 
 
 def _among(run: Axes, axes: Axes) -> Axes:

@@ -8,7 +8,6 @@ from collections import defaultdict
 
 from gradtx.compiler.codegen.printing import Extents, keeps_columns, tile_grid
 from gradtx.compiler.planning.planner import TileKernel
-from gradtx.core.blocks import BLOCK
 
 THREADS = 128
 _MOST_LANES = 8 * THREADS  # One 128-bit access of 16-bit floats for each thread.
@@ -22,14 +21,14 @@ _FEW_LANES = 64 * _MOST_LANES  # Idle lanes up to here cost less than another la
 def lanes(kernel: TileKernel) -> int:
     columns, body = set(kernel.loop.columns), kernel.body
     operands = [node for node in (*body.loads, *(target for target, _ in body.stores)) if columns & set(node.axes)]
-    operands = [node for node in operands if not node.is_in_blocks]
+    operands = [node for node in operands if not node.is_per_block]
     registers = sum(-(-node.dtype.itemsize // 4) for node in body.loads if node in operands) + 2 * len(body.reductions)
     # With eight elements for each thread, 16-bit and 32-bit operands would be laid out differently over the threads,
     # and would be shuffled through shared memory on every turn.
     count = _MOST_LANES if len({node.dtype.itemsize for node in operands}) < 2 else _MOST_LANES // 2
     while count > THREADS and registers * count > _REGISTERS * THREADS:
         count //= 2
-    return count
+    return max(count, kernel.block_size)
 
 
 def blocks(kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
@@ -37,7 +36,7 @@ def blocks(kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]
     count, classes = lanes(kernel), defaultdict(list)
     for member, size in enumerate(sizes):
         columns = min(count, _power_of_two(size.columns)) if kernel.loop.rows else count
-        columns = max(columns, BLOCK * kernel.walks_blocks)
+        columns = max(columns, kernel.block_size)
         rows = min(count // columns, _power_of_two(size.rows)) if kernel.loop.batch else count // columns
         classes[Extents(count // columns // rows, rows, columns)].append(member)
 

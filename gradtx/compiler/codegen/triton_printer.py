@@ -22,8 +22,9 @@ from gradtx.compiler.codegen.printing import (
 from gradtx.compiler.codegen.triton_blocks import THREADS, tile_columns
 from gradtx.compiler.ir.graph import reachable
 from gradtx.compiler.ir.nodes import (
+    BYTE_FORMATS,
     Bitcast,
-    BlockMax,
+    BlockReduce,
     Cast,
     Constant,
     Elementwise,
@@ -35,7 +36,6 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import OPERATIONS, Op, filled
 from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
-from gradtx.core.blocks import BLOCK
 
 MEMBERS = 128
 _UNALIGNED_LANES = 256  # Such accesses need an address each, and a larger block would set the register count.
@@ -44,6 +44,7 @@ _UNALIGNED_LANES = 256  # Such accesses need an address each, and a larger block
 _REGISTER = {
     torch.bool: "tl.int1",
     torch.bfloat16: "tl.int16",
+    **dict.fromkeys(BYTE_FORMATS, "tl.int8"),
     **{dtype: str(dtype).replace("torch", "tl") for dtype in (torch.float16, torch.float32, torch.float64)},
     **{dtype: str(dtype).replace("torch", "tl") for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)},
 }
@@ -111,11 +112,11 @@ class _Loops:
     def pointer(self, node: Node) -> str:
         base = f"{self.addresses[node]}.to(tl.pointer_type({_MEMORY[node.dtype]}))"
         column = column_offset(self.kernel.loop, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
-        if node.is_in_blocks and self.kernel.walks_blocks:
-            row = f"{self.index(_ROWS)} * ((C + {BLOCK - 1}) // {BLOCK})"
-            return f"{base} + ({row} + c0 // {BLOCK}) + {self.block_numbers}"
-        if node.is_in_blocks:
-            return f"{base} + ({block_offset(node.axes, f'{self.row(node)} + {column}', '//')})"
+        if node.is_per_block and self.kernel.block_size:
+            row = f"{self.index(_ROWS)} * ((C + {self.kernel.block_size - 1}) // {self.kernel.block_size})"
+            return f"{base} + ({row} + c0 // {self.kernel.block_size}) + {self.block_numbers}"
+        if node.is_per_block:
+            return f"{base} + ({block_offset(node, f'{self.row(node)} + {column}', '//')})"
         base = f"tl.multiple_of({base}, 16)" if node in self.aligned else base
         if column == f"(c0 + {self.index(_COLUMNS)})":
             stride = node.part.stride
@@ -124,18 +125,22 @@ class _Loops:
 
     @property
     def block_numbers(self) -> str:
-        """Within the tile's row, of the blocks of 64 that this turn takes."""
-        count = self.block.columns // BLOCK
+        """Within the tile's row, of the codec's blocks that this turn takes."""
+        count = self.block.columns // self.kernel.block_size
         first = "0" if self.kernel.loop.rows else f"step{self.suffix} * {count}"
         return f"({first} + tl.arange(0, {count}){'[None, :]' * (len(self.dims) > 1)})"
 
     @property
     def block_mask(self) -> str:
-        return " & ".join(filter(None, [f"({self.block_numbers} * {BLOCK} < width)", self.mask(_ROWS)]))
+        return " & ".join(
+            filter(None, [f"({self.block_numbers} * {self.kernel.block_size} < width)", self.mask(_ROWS)])
+        )
 
-    def block_max(self, value: str) -> str:
-        inside = f"tl.where({self.mask(_ROWS, _COLUMNS)}, {value}, 0)"
-        return f"tl.max(tl.reshape({inside}, {self._shape_by_block}), {len(self.dims)})"
+    def reduce_blocks(self, node: BlockReduce, value: str) -> str:
+        inside = (
+            f"tl.where({self.mask(_ROWS, _COLUMNS)}, {value}, tl.full([], {node.neutral}, {_REGISTER[node.dtype]}))"
+        )
+        return f"tl.{'sum' if node.is_sum else 'max'}(tl.reshape({inside}, {self._shape_by_block}), {len(self.dims)})"
 
     def per_element(self, numbers: str) -> str:
         spread = f"tl.broadcast_to(tl.expand_dims({numbers}, {len(self.dims)}), {self._shape_by_block})"
@@ -143,7 +148,7 @@ class _Loops:
 
     @property
     def _shape_by_block(self) -> list[int]:
-        return [*self.shape[:-1], self.block.columns // BLOCK, BLOCK]
+        return [*self.shape[:-1], self.block.columns // self.kernel.block_size, self.kernel.block_size]
 
     def lines(self) -> list[str]:
         loop, block, suffix = self.kernel.loop, self.block, self.suffix
@@ -252,7 +257,7 @@ class _Printer:
                 addresses[node] = f"({tensors[node.whole]} + ({part_start(node)}) * {node.dtype.itemsize})"
         # Small operands lie side by side in one block, so only those with every axis are likely to be aligned.
         wide = [node for node in addresses if node.axes == loop.axes and node.part.stride == 1]
-        wide = [node for node in wide if node.dtype != torch.bool and not node.is_in_blocks]
+        wide = [node for node in wide if node.dtype != torch.bool and not node.is_per_block]
         unit = min(
             block.columns, math.prod(block) // THREADS, 16 // min((node.dtype.itemsize for node in wide), default=16)
         )
@@ -265,7 +270,7 @@ class _Printer:
         misaligned = " | ".join(
             [f"{'C' if loop.rows else 'width'} % {unit}", *(f"{addresses[node]} % 16" for node in wide)]
         )
-        narrower = block if loop.rows else Extents(1, 1, min(block.columns, _UNALIGNED_LANES))
+        narrower = block if loop.rows else Extents(1, 1, min(block.columns, max(_UNALIGNED_LANES, kernel.block_size)))
         return [
             *lines,
             f"if ({misaligned}) == 0:",
@@ -276,11 +281,11 @@ class _Printer:
 
     def _loops(self, loops: _Loops, body: Body) -> list[str]:
         loop, turn = loops.kernel.loop, loops.turn
-        by_block = body.by_block if loops.kernel.walks_blocks else set()
+        by_block = body.by_block if loops.kernel.block_size else set()
         elementwise = {
-            arg for node, args in body.computed if node not in by_block or isinstance(node, BlockMax) for arg in args
+            arg for node, args in body.computed if node not in by_block or isinstance(node, BlockReduce) for arg in args
         }
-        elementwise |= {value for target, value in (*body.stores, *body.reductions) if not target.is_in_blocks}
+        elementwise |= {value for target, value in (*body.stores, *body.reductions) if not target.is_per_block}
         block_names: dict[Node, str] = {}  # With a lane for each block. `self.names` have one for each element.
 
         def spread(node: Node) -> None:
@@ -298,19 +303,20 @@ class _Printer:
                 expression = (
                     f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
                 )
-            elif isinstance(node, BlockMax):
-                expression = loops.block_max(self.names[args[0]])
+            elif isinstance(node, BlockReduce):
+                expression = loops.reduce_blocks(node, self.names[args[0]])
             else:
                 expression = self._expression(node, args, block_names if node in by_block else None)
             turn.append(self._define(node, expression))
             spread(node)
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
         overwritten = [(target, value) for target, value in body.stores if target in body.loads]
-        if any(target.is_in_blocks or target not in reachable([value]) for target, value in overwritten):
+        if any(target.is_per_block or target not in reachable([value]) for target, value in overwritten):
             turn.append("tl.debug_barrier()")
         for target, value in body.stores:
-            if target.is_in_blocks:
-                turn.append(f"tl.store({loops.pointer(target)}, {block_names[value]}, mask={loops.block_mask})")
+            if target.is_per_block:
+                numbers = f"{block_names[value]}.to({_MEMORY[target.dtype]})"
+                turn.append(f"tl.store({loops.pointer(target)}, {numbers}, mask={loops.block_mask})")
             else:
                 turn.append(self._store(loops.pointer(target), target, value, loops.mask(_BATCH, _ROWS, _COLUMNS)))
         for node, value in body.reductions:

@@ -7,11 +7,14 @@ from typing import TypeVar
 
 import torch
 
+from gradtx.compiler.ir import byte_formats
 from gradtx.compiler.ir.nodes import (
+    BYTE_FORMATS,
     DTYPES,
     NARROW,
     SHARED,
     Bitcast,
+    BlockReduce,
     Cast,
     Combination,
     Constant,
@@ -46,7 +49,7 @@ class Graph:
         return node
 
     def constant(self, value: float, dtype: torch.dtype) -> Node:
-        if dtype in NARROW:
+        if dtype in NARROW or dtype in BYTE_FORMATS:
             return self.constant(value, torch.float32).to(dtype)
         if dtype == torch.bool:
             value = bool(value)
@@ -58,6 +61,8 @@ class Graph:
         return self.add(Constant(dtype, SHARED, value=value))
 
     def apply(self, op: Op, *args: Node) -> Node:
+        if args[0].dtype in BYTE_FORMATS:
+            raise Unfusable(f"computes in {args[0].dtype}, which kernels only store")
         is_logical = args[0].dtype == torch.bool
         for first, second in (args, args[::-1]) if op in (Op.MUL, Op.AND, Op.OR) else ():
             if (op is Op.MUL or is_logical) and first.equals(0 if op is Op.OR else 1):
@@ -90,6 +95,10 @@ class Graph:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         if node.dtype == dtype:
             return node
+        if node.dtype in BYTE_FORMATS:
+            return self.cast(byte_formats.widened(node), dtype)
+        if dtype in BYTE_FORMATS:
+            return byte_formats.narrowed(node, dtype)
         is_widened = isinstance(node, Cast) and node.dtype == torch.float64
         if is_widened and node.args[0].dtype == dtype == torch.float32:
             return node.args[0]
@@ -131,6 +140,26 @@ class Graph:
             node = self.add(Reduce(torch.float64, family, kept, (node,), combination=combination, domain=domain))
             domain, remaining = kept, remaining - set(run)
         return node
+
+    def reduce_blocks(self, combination: Combination, node: Node, family: int, axes: Axes, size: int) -> Node:
+        """For each element, the float64 sum or the maximum of `node` over its block. `axes` are all of a member's."""
+        node = node if node.axes == axes else self.spread(node, family, axes)
+
+        def reduced(taken: Node) -> Node:
+            return self.add(BlockReduce(taken.dtype, family, axes, (taken,), is_sum=combination == "sum", size=size))
+
+        if combination == "sum":
+            return reduced(node.to(torch.float64))
+        if not node.dtype.is_floating_point:
+            return reduced(node if node.dtype == torch.int64 else node.to(torch.int32))
+        # A maximum of integers is vectorised everywhere, and these keys order floats by value, with NaN last.
+        node = node if node.dtype == torch.float64 else node.to(torch.float32)
+        bits = self.bitcast(node, torch.int64 if node.dtype == torch.float64 else torch.int32)
+        if node.applies(Op.ABS):
+            return self.bitcast(reduced(bits), node.dtype)
+        largest = torch.iinfo(bits.dtype).max
+        key = reduced(node.ne(node).select(largest, (bits < 0).select(bits ^ largest, bits)))
+        return self.bitcast((key < 0).select(key ^ largest, key), node.dtype)
 
 
 def _span(args: tuple[Node, ...]) -> tuple[int, Axes]:

@@ -24,7 +24,19 @@ Combination: TypeAlias = Literal["sum", "max"]
 
 SHARED = 0
 NARROW = (torch.bfloat16, torch.float16)  # They are only stored, selected and converted.
-DTYPES = (*NARROW, torch.float32, torch.float64, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+BYTE_FORMATS = (*FLOAT8, torch.uint8)  # They are only stored and selected. `byte_formats.py` converts their bits.
+DTYPES = (
+    *NARROW,
+    *BYTE_FORMATS,
+    torch.float32,
+    torch.float64,
+    torch.bool,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+)
 
 
 class Called(Protocol):
@@ -33,9 +45,9 @@ class Called(Protocol):
 
 
 class Part(NamedTuple):
-    """Some of a tensor's elements. Of `n` in all, element `i` is the tensor's `(block * n + i) * stride + offset`."""
+    """Some of a tensor's elements. Of `n` in all, element `i` is the tensor's `(outer * n + i) * stride + offset`."""
 
-    block: int = 0
+    outer: int = 0
     offset: int = 0
     stride: int = 1
 
@@ -76,14 +88,19 @@ class Node:
     @property
     def entry(self) -> int | None:
         """For an opaque node, the position of the state entry that it is a value of. An offer has none."""
-        if isinstance(self, StateEntry | CallResult):
-            return self.position if isinstance(self, StateEntry) else self.replaces
+        if isinstance(self, InSlot | CallResult):
+            return self.position if isinstance(self, InSlot) else self.replaces
         return self.args[2].entry if self.applies(Op.WHERE) else None
 
     @property
-    def is_in_blocks(self) -> bool:
+    def block_size(self) -> int:
+        """Of the blocks that it has one number for, in memory or from a reduction. Otherwise it is 0."""
+        return self.block if isinstance(self, InSlot) else self.size if isinstance(self, BlockReduce) else 0
+
+    @property
+    def is_per_block(self) -> bool:
         """Whether it lies in memory as one number for each block, which all of the block's elements read."""
-        return isinstance(self, StateEntry) and self.has_blocks
+        return isinstance(self, InSlot) and bool(self.block)
 
     def applies(self, op: Op) -> bool:
         return isinstance(self, Elementwise) and self.op is op
@@ -175,8 +192,19 @@ class Bitcast(Node):
     """Its argument's bits, read as its dtype."""
 
 
-class BlockMax(Node):
-    """For each element, the largest in its block (`core/blocks.py`). Tiles hold whole blocks, so it ends no round."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class BlockReduce(Node):
+    """For each element, the sum of its block in float64, or its block's maximum in int32 or int64.
+
+    `core/blocks.py` defines the blocks. Tiles hold whole ones, so this ends no round.
+    """
+
+    is_sum: bool
+    size: int
+
+    @property
+    def neutral(self) -> int:
+        return 0 if self.is_sum else torch.iinfo(self.dtype).min
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -206,10 +234,14 @@ class Gradient(External):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class StateEntry(External):
-    position: int  # Among a member's entries. Members of equal branches have equal positions, but not equal stages.
+class InSlot(External):
+    position: int  # Among a member's slots. Members of equal branches have equal positions, but not equal stages.
     name: str = field(compare=False)
-    has_blocks: bool = False
+    block: int = 0  # If it has a number for each block of elements, the size of those.
+
+
+class StateEntry(InSlot):
+    pass
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -220,10 +252,10 @@ class PartOf(Stored):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Number(Stored):
+class GivenScalar(Stored):
     """A hyperparameter or an input."""
 
-    position: int  # In the member's row of the step's numbers.
+    position: int  # In the member's row of the step's scalars.
     name: str = field(compare=False)
 
 
@@ -257,6 +289,10 @@ class Reduction(Stored):
     """A float64 result that is ready only in the next round."""
 
     combination: Combination
+
+    @property
+    def is_sum(self) -> bool:
+        return self.combination == "sum"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -293,7 +329,7 @@ class Call(Node):
     function: Called
     inputs: tuple[DimAxes | None, ...]  # None for an opaque tensor.
     outputs: tuple[DimAxes | None, ...]
-    stage: str | None = None  # None for an exchange between ranks, which cannot fail on bad input.
+    stage: str | None = None  # None for an all-reduce between ranks, which cannot fail on bad input.
     reason: str = ""  # Why the stage's rule is not fused. It completes "it ...".
     # What the rule has declared:
     in_buckets: bool = False

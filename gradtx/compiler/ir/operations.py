@@ -51,7 +51,7 @@ class Operation(NamedTuple):
     takes: Takes
     cpp: str
     triton: str
-    torch: Callable[..., Tensor]
+    torch: Callable[..., Tensor]  # It must take `out=`.
     triton_float32: str | None = None  # Where Triton's own is approximate, or takes denormals for zero.
 
     @property
@@ -74,8 +74,14 @@ def _function(name: str, triton_float32: str | None = None) -> Operation:
     return Operation("floats", cpp, triton, getattr(torch, name), triton_float32 or in_float64)
 
 
-def _quotient(a: Tensor, b: Tensor) -> Tensor:
-    return torch.div(a, torch.where((b == 0) | (b == -1), 1, b), rounding_mode="trunc")
+def _quotient(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.div(a, torch.where((b == 0) | (b == -1), 1, b), rounding_mode="trunc", out=out)
+
+
+def _shift(symbol: str, function: Callable[..., Tensor]) -> Operation:
+    """The count is taken modulo the number of bits."""
+    template = f"{{0}} {symbol} ({{1}} & {{last_bit}})"
+    return Operation("integers", template, template, lambda a, b, out=None: function(a, b % (8 * a.itemsize), out=out))
 
 
 OPERATIONS = {
@@ -97,13 +103,8 @@ OPERATIONS = {
     Op.AND: _infix("integers", "&", torch.bitwise_and),
     Op.OR: _infix("integers", "|", torch.bitwise_or),
     Op.XOR: _infix("integers", "^", torch.bitwise_xor),
-    # The count of a shift is taken modulo the number of bits.
-    Op.SHL: Operation(
-        "integers", "{0} << ({1} & {last_bit})", "{0} << ({1} & {last_bit})", lambda a, b: a << b % (8 * a.itemsize)
-    ),
-    Op.SHR: Operation(
-        "integers", "{0} >> ({1} & {last_bit})", "{0} >> ({1} & {last_bit})", lambda a, b: a >> b % (8 * a.itemsize)
-    ),
+    Op.SHL: _shift("<<", torch.bitwise_left_shift),
+    Op.SHR: _shift(">>", torch.bitwise_right_shift),
     Op.SQRT: _function("sqrt", "tl.sqrt_rn({0})"),
     Op.EXP: _function("exp"),
     Op.EXP2: _function("exp2"),
@@ -115,5 +116,5 @@ OPERATIONS = {
     Op.FLOOR: _function("floor", "tl.where(({0} < 0) & ({0} > -1), -1.0, tl.floor({0}))"),
     Op.ABS: Operation("floats", "__builtin_fabs{f}({0})", "tl.abs({0})", torch.abs),
     Op.WHERE: Operation("anything", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", torch.where),
-    Op.COPY: Operation("anything", "{0}", "{0}", torch.clone),
+    Op.COPY: Operation("anything", "{0}", "{0}", lambda a, out=None: a if out is None else out.copy_(a)),
 }

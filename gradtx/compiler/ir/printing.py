@@ -39,18 +39,19 @@ def _expression(node: Node) -> str:
             return repr(node.value)
         case kinds.Elementwise():
             return f"{node.op}({args})"
-        case kinds.StateEntry():
-            return f"state {node.name!r}" + ", by block" * node.has_blocks
-        case kinds.BlockMax():
-            return f"block_max({args})"
-        case kinds.Number():
-            return f"number {node.name!r}"
+        case kinds.InSlot():
+            kind = "state" if isinstance(node, kinds.StateEntry) else "slot"
+            return f"{kind} {node.name!r}" + f", for each block of {node.block}" * bool(node.block)
+        case kinds.BlockReduce():
+            return f"{'sum' if node.is_sum else 'max'}({args}) over blocks of {node.size}"
+        case kinds.GivenScalar():
+            return f"scalar {node.name!r}"
         case kinds.Metric():
             return f"metric {node.name!r}"
         case kinds.HasGradient():
             return "has_gradient"
         case kinds.Index() | kinds.PartOf():
-            which = f"block {node.part.block}, offset {node.part.offset}, stride {node.part.stride}"
+            which = f"outer {node.part.outer}, offset {node.part.offset}, stride {node.part.stride}"
             return f"part({args}, {which})" if args else "index" + f"({which})" * (node.part != kinds.Part())
         case kinds.Count():
             return f"count of {list(node.counted)}"
@@ -63,7 +64,7 @@ def _expression(node: Node) -> str:
         case kinds.CallResult():
             return f"result {node.position} of {args}"
         case kinds.Call():
-            return f"call {node.stage!r}({args}), because it {node.reason}" if node.stage else f"exchange({args})"
+            return f"call {node.stage!r}({args}), because it {node.reason}" if node.stage else f"all_reduce({args})"
     return type(node).__name__.lower() + f"({args})" * bool(args)
 
 

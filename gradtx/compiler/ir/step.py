@@ -1,7 +1,6 @@
 """A whole step as the tracer gives it: its families, and what it writes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
@@ -10,27 +9,21 @@ from gradtx.compiler.ir.nodes import SHARED, Call, Node, Store
 from gradtx.core.axes import Shape
 from gradtx.core.entries import EntrySpec
 from gradtx.core.placing import Route
-from gradtx.tensors.parameters import TensorSpec, TrackedParam
+from gradtx.tensors.parameters import Slot, TensorSpec, TrackedParam
 
 # The one member of the shared family.
-_NOBODY = TrackedParam("", (), 0, TensorSpec(0, torch.float32, (), (), ()), torch.float32, {}, {}, None)
-
-
-class FamilyEntry(NamedTuple):
-    stage: str
-    name: str
-    spec: EntrySpec
+_NOBODY = TrackedParam("", (), 0, TensorSpec(0, torch.float32, (), (), ()), torch.float32, {}, None)
 
 
 @dataclass(eq=False)
 class Family:
-    """Parameters that one trace, and one kernel, can serve. Its route and entries are those of its first member."""
+    """Parameters that one trace, and one kernel, can serve. Its route and slots are those of its first member."""
 
     route: Route
     dtype: torch.dtype
     grad_dtype: torch.dtype
     sizes: Shape  # Of the stand-in.
-    entries: tuple[FamilyEntry, ...]
+    slots: tuple[tuple[Slot, EntrySpec], ...]
     members: list[int] = field(default_factory=list)  # Positions in `StepGraph.members`.
     is_flat: bool = False  # No value has only some of the axes, so members of any rank count as vectors.
     # Axes that no node has, with the size that all members give them.
@@ -39,21 +32,21 @@ class Family:
 
     @property
     def has_blocks(self) -> bool:
-        return any(entry.spec.in_blocks for entry in self.entries)
+        return any(spec.block for _, spec in self.slots)
 
 
 @dataclass
 class StepGraph:
     members: list[TrackedParam]
     families: list[Family]
-    group_width: int  # How many of the step's numbers each param group has.
+    group_width: int  # How many of the step's scalars each param group has.
     shared_width: int  # How many follow those: for the rules that run once, and the inputs.
     writes: list[Store] = field(default_factory=list)
-    exchanges: list[Call] = field(default_factory=list)
+    all_reduces: list[Call] = field(default_factory=list)
 
     def nodes(self) -> list[Node]:
         """Those that the step needs, arguments first."""
-        return reachable([*self.writes, *self.exchanges])
+        return reachable([*self.writes, *self.all_reduces])
 
     def members_of(self, family: int) -> list[TrackedParam]:
         return [_NOBODY] if family == SHARED else [self.members[position] for position in self.families[family].members]

@@ -53,21 +53,21 @@ def _faults(node: Node, step: StepGraph) -> Iterator[str]:
             start = domain.index(over[0]) if over else 0
             if not over or domain[start : start + len(over)] != over or not {*node.args[0].axes} <= {*domain}:
                 yield "does not reduce adjacent axes of its argument"
-        case kinds.BlockMax() if family.unrolled or len(node.axes) < len(family.sizes) or node.dtype != torch.int32:
-            yield "is no maximum of int32 along whole rows"
+        case kinds.BlockReduce() if family.unrolled or len(node.axes) < len(family.sizes):
+            yield "does not reduce along whole rows"
         case kinds.Total() if node.axes or node.args[0].axes or node.family != SHARED:
             yield "is no total of scalars"
         case kinds.Store(target=target, value=value):
-            if not isinstance(target.whole, kinds.Parameter | kinds.StateEntry | kinds.Metric):
+            if not isinstance(target.whole, kinds.Parameter | kinds.InSlot | kinds.Metric):
                 yield "writes what is only read"
             if not set(value.axes) <= set(target.axes) or value.is_opaque != target.is_opaque:
                 yield "writes a value that does not fit"
         case kinds.CallResult(args=(call,), position=position):
             if not isinstance(call, kinds.Call) or position >= len(call.outputs):
                 yield "is no result of its call"
-        case kinds.Number(position=position):
+        case kinds.GivenScalar(position=position):
             if position >= (step.shared_width if node.family == SHARED else step.group_width):
-                yield "lies outside its row of numbers"
+                yield "lies outside its row of scalars"
         case kinds.PerMember(values=values) if len(values) != len(family.members):
             yield "lacks a value for each member"
 
@@ -80,7 +80,7 @@ def _arity(node: Node) -> int:
             return len(inputs)
         case kinds.Store():
             return 2
-    unary = kinds.Cast | kinds.Bitcast | kinds.BlockMax | kinds.PartOf | kinds.Reduction | kinds.CallResult
+    unary = kinds.Cast | kinds.Bitcast | kinds.BlockReduce | kinds.PartOf | kinds.Reduction | kinds.CallResult
     return int(isinstance(node, unary))
 
 
@@ -104,6 +104,8 @@ def _has_right_dtypes(node: Node) -> bool:
             return node.dtype != torch.bool and (torch.float32 in pair or pair.isdisjoint(NARROW))
         case kinds.Bitcast():
             return node.dtype.itemsize == dtypes[0].itemsize
+        case kinds.BlockReduce(is_sum=is_sum):
+            return node.dtype == dtypes[0] in ((torch.float64,) if is_sum else (torch.int32, torch.int64))
         case kinds.Reduction():
             return node.dtype == dtypes[0] == torch.float64
         case kinds.Store(target=target, value=value):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradtx.compiler.ir.graph import reachable
-from gradtx.compiler.ir.nodes import SHARED, BlockMax, Constant, Node, Part, Reduction, Stored
+from gradtx.compiler.ir.nodes import SHARED, BlockReduce, Constant, Node, Part, Reduction, Stored
 from gradtx.compiler.ir.operations import Op
 from gradtx.core.axes import Axes
 
-Write: TypeAlias = tuple[Node, Node]  # (target, value). A temporary is its own target.
+Write: TypeAlias = tuple[Node, Node]  # (target, value). An intermediate is its own target.
 Computed: TypeAlias = list[tuple[Node, tuple[Node, ...]]]  # Nodes with their arguments, which come first.
 
 
@@ -27,12 +27,17 @@ class Body:
         return any(node.part != Part() for node in self.loads)
 
     @property
+    def block_sizes(self) -> set[int]:
+        nodes = (*self.loads, *(node for node, _ in (*self.computed, *self.stores)))
+        return {node.block_size for node in nodes} - {0}
+
+    @property
     def by_block(self) -> set[Node]:
         """The values that are the same for all the elements of a block, but not of a tensor."""
-        found = {node for node in self.loads if node.is_in_blocks}
+        found = {node for node in self.loads if node.is_per_block}
         for node, args in self.computed:
             varying = [arg for arg in args if arg.axes]
-            if isinstance(node, BlockMax) or (varying and found.issuperset(varying)):
+            if isinstance(node, BlockReduce) or (varying and found.issuperset(varying)):
                 found.add(node)
         return found
 
@@ -83,7 +88,7 @@ def _without_repeated_selections(computed: Computed, results: list[Node]) -> Com
     # The conditions that are true whenever a node's value reaches a result.
     given: dict[Node, set[Node]] = {value: set() for value in results}
     for node, args in reversed(computed):
-        if isinstance(node, BlockMax):  # One element's value reaches the others' results.
+        if isinstance(node, BlockReduce):  # One element's value reaches the others' results.
             given[node] = {each for each in given[node] if not each.axes}
         for position, arg in enumerate(args):
             conditions = given[node] | implied(args[0]) if node.applies(Op.WHERE) and position == 1 else given[node]

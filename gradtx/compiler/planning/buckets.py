@@ -10,7 +10,7 @@ from gradtx.compiler.ir.nodes import SHARED, Call
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.core.axes import Axes
 from gradtx.tensors.parameters import TrackedParam
-from gradtx.tensors.teams import Team
+from gradtx.tensors.rank_groups import RankGroup
 
 # For each rank, with the opaque state. Muon's temporaries take about 16 bytes for each.
 BUCKET_ELEMENTS = 1 << 21
@@ -20,8 +20,8 @@ BUCKET_ELEMENTS = 1 << 21
 class Bucket:
     family: int
     members: list[int]  # Positions in the family, in the order of their owners.
-    team: Team  # The ranks that share the work. It is empty if there is nobody to share with.
-    owners: list[int]  # Of each member, as positions in the team.
+    rank_group: RankGroup  # The ranks that share the work. It is empty if there is nobody to share with.
+    owners: list[int]  # Of each member, as positions in the rank group.
     local_axes: Axes = ()  # Along these, each rank works on its own slice.
 
 
@@ -35,23 +35,23 @@ def buckets_of(step: StepGraph, calls: list[Call], replicas: dist.ProcessGroup |
             alike[member.param.shape, member.shards].append(position)
         for (shape, shards), positions in alike.items():
             local_axes = _batch_axes(own_calls, len(shape))
-            team, elements = Team.of(shards, local_axes, replicas), _elements(members[positions[0]])
-            capacity = team.size * max(1, BUCKET_ELEMENTS // elements)
+            rank_group, elements = RankGroup.of(shards, local_axes, replicas), _elements(members[positions[0]])
+            capacity = rank_group.size * max(1, BUCKET_ELEMENTS // elements)
             for first in range(0, len(positions), capacity):
-                bucket = Bucket(family, positions[first : first + capacity], team, [], local_axes)
+                bucket = Bucket(family, positions[first : first + capacity], rank_group, [], local_axes)
                 sized.append((elements * len(bucket.members), _cost(shape, local_axes), bucket))
     sized.sort(key=lambda each: -each[0])
     _choose_owners([each[1:] for each in sorted(sized, key=lambda each: -each[1])])
-    shared = [Bucket(SHARED, [0], Team(()), [0])] * any(call.family == SHARED for call in calls)
+    shared = [Bucket(SHARED, [0], RankGroup(()), [0])] * any(call.family == SHARED for call in calls)
     return [*shared, *(bucket for _, _, bucket in sized)]
 
 
 def _choose_owners(costed: list[tuple[int, Bucket]]) -> None:
     """Ranks wait for each other after a bucket, so all get equally many. The rest go to those with the least so far."""
-    loads: dict[Team, list[int]] = {}
+    loads: dict[RankGroup, list[int]] = {}
     for cost, bucket in costed:
-        ranks = range(bucket.team.size)
-        load = loads.setdefault(bucket.team, [0 for _ in ranks])
+        ranks = range(bucket.rank_group.size)
+        load = loads.setdefault(bucket.rank_group, [0 for _ in ranks])
         each, rest = divmod(len(bucket.members), len(ranks))
         bucket.owners = sorted([*ranks] * each + sorted(ranks, key=load.__getitem__)[:rest])
         for owner in bucket.owners:
@@ -66,12 +66,7 @@ def _cost(shape: tuple[int, ...], batch_axes: Axes) -> int:
 
 
 def _elements(member: TrackedParam) -> int:
-    opaque = [
-        member.state[stage][name].shape
-        for stage, specs in member.specs.items()
-        for name, spec in specs.items()
-        if spec.dims is None
-    ]
+    opaque = [tensor.shape for tensor, spec in member.slots.values() if spec.dims is None]
     return sum(map(math.prod, [member.param.shape, *opaque]))
 
 

@@ -10,8 +10,8 @@ def conditions_of_calls(nodes: list[Node]) -> dict[Call, tuple[Node, ...]]:
     calls = [node for node in nodes if isinstance(node, Call) and node.stage]
     given: dict[Node, frozenset[Node]] = {}
     for node in reversed(nodes if calls else []):
-        is_exchange = isinstance(node, Call) and not node.stage  # Other ranks see its arguments.
-        own = given.get(node, frozenset()) if not is_exchange else frozenset()
+        is_all_reduce = isinstance(node, Call) and not node.stage  # Other ranks see its arguments.
+        own = given.get(node, frozenset()) if not is_all_reduce else frozenset()
         if isinstance(node, Total):  # One member's gate says nothing about the others' use of a total.
             own = frozenset(each for each in own if each.family == SHARED)
         for position, arg in enumerate(node.args):

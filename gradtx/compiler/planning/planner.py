@@ -69,7 +69,8 @@ class TileKernel:
     loop: LoopShape
     body: Body
     absent: Body  # For a member with no gradient.
-    walks_blocks: bool = False  # The loop's rows are those that blocks divide, and the body uses blocks.
+    # If the loop's rows are those that blocks divide, and the body uses blocks: their size. Otherwise it is 0.
+    block_size: int = 0
 
 
 @dataclass(eq=False)
@@ -166,7 +167,7 @@ class _Planner:
         self.levels, self.write_level = self._levels()
         # Keyed by (level, whether it writes parameters or state, family, axes).
         self.work: dict[tuple[int, bool, int, Axes], _Work] = defaultdict(_Work)
-        self.temporaries: dict[Node, int] = {}
+        self.intermediates: dict[Node, int] = {}
 
     def plan(self, replicas: dist.ProcessGroup | None) -> Plan:
         first_streamed = min((self.levels[node] for node in self.late), default=self.write_level + 1)
@@ -260,7 +261,7 @@ class _Planner:
             if node.is_opaque:
                 self._keep(node.args if node.applies(Op.WHERE) else (), level)
             elif not isinstance(node, Stored):
-                self.temporaries[node] = min(level, self.temporaries.get(node, level))
+                self.intermediates[node] = min(level, self.intermediates.get(node, level))
 
     def _keep_smaller_operands(self) -> None:
         """Keep a value that has fewer axes than a kernel that uses it, so that no element recomputes it."""
@@ -271,18 +272,18 @@ class _Planner:
 
         for (level, _, _, axes), work in self.work.items():
             keep_operands([value for _, value in work.stores] + [node.args[0] for node in work.reductions], axes, level)
-        for size in range(max((len(node.axes) for node in self.temporaries), default=0), 0, -1):
-            for node, level in list(self.temporaries.items()):
+        for size in range(max((len(node.axes) for node in self.intermediates), default=0), 0, -1):
+            for node, level in list(self.intermediates.items()):
                 if len(node.axes) == size:
                     keep_operands([node], node.axes, level)
-        for node, level in self.temporaries.items():
+        for node, level in self.intermediates.items():
             self.work[level, False, node.family, node.axes].stores.append((node, node))
 
     def _kernels(self, level: int) -> list[Kernel]:
         here = {key[1:]: work for key, work in self.work.items() if key[0] == level}
         scalars = {family: work for (_, family, axes), work in here.items() if not axes}
         kernels = self._scalar_kernels(scalars)
-        # Small temporaries come before the kernels that read them, and small state after those that read it.
+        # Small intermediates come before the kernels that read them, and small state after those that read it.
         for writes, family, axes in sorted(here, key=lambda key: (key[0], -len(key[2]) if key[0] else len(key[2]))):
             if axes:
                 kernels += self._tile_kernels(family, axes, here[writes, family, axes])
@@ -302,7 +303,7 @@ class _Planner:
 
     def _tile_kernels(self, family: int, axes: Axes, work: _Work) -> list[TileKernel]:
         loops, by_rows = _loop_shapes(axes, work), None
-        if body_of(work.stores, work.reductions, axes).by_block:
+        if body_of(work.stores, work.reductions, axes).block_sizes:
             is_one_row = self.step.families[family].is_flat or len(axes) == 1
             by_rows = LoopShape((), (), axes) if is_one_row else LoopShape((), axes[:1], axes[1:])
             # Any loop can read a block's number, but only this one can make it.
@@ -320,7 +321,7 @@ class _Planner:
                 stores, [node for node in share.reductions if node in self.needed], axes, self.without_gradient
             )
             body = body_of(share.stores, share.reductions, axes)
-            kernels.append(TileKernel(family, loop, body, absent, loop == by_rows and bool(body.by_block)))
+            kernels.append(TileKernel(family, loop, body, absent, max(body.block_sizes, default=0) * (loop == by_rows)))
         return kernels
 
     def _is_written_when_absent(self, target: Node, value: Node) -> bool:

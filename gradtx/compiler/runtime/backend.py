@@ -48,6 +48,8 @@ class NativeBackend(Backend):
             if not isinstance(kernel, TileKernel):
                 self.shares.append(Share(kernel))
                 continue
+            if len(block_sizes := kernel.body.block_sizes) > 1:
+                raise BackendError(f"a kernel takes blocks of one size, but one parameter's codecs have {block_sizes}")
             sizes = loop_extents(kernel, geometry[kernel.family].extents)
             for block, members in self.blocks(kernel, sizes).items():
                 by_bucket = defaultdict(list)

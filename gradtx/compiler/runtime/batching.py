@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.tensors.vmapping import Watcher, loops_allowed
+from gradtx.compiler.runtime.vmapping import Watcher, loops_allowed
 from gradtx.torch_internals import version
 
 Argument: TypeAlias = Tensor | Sequence[Tensor]  # The same for all members, or one for each.

@@ -5,9 +5,9 @@ import math
 from gradtx.compiler.ir.nodes import (
     SHARED,
     Gradient,
+    InSlot,
     Node,
     Parameter,
-    StateEntry,
 )
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Plan, TileKernel
@@ -75,8 +75,8 @@ def _buckets(calls: TorchCalls) -> list[str]:
     for stage, buckets in by_stage.items():
         own = [call for call in plan.conditions if call.stage == stage]
         traits = [f"{sum(len(each.members) for each in buckets)} tensors in {len(buckets)} buckets"]
-        if any(each.team.hops for each in buckets):
-            traits.append(f"this rank computes {sum(each.owners.count(each.team.position) for each in buckets)}")
+        if any(each.rank_group.hops for each in buckets):
+            traits.append(f"this rank computes {sum(each.owners.count(each.rank_group.position) for each in buckets)}")
         if plan.late.issuperset(own):
             traits.append("each bucket is written before the next")
         elif any(call.in_buckets for call in own):
@@ -102,7 +102,7 @@ def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:
 def _names(nodes: list[Node]) -> str:
     def name(node: Node) -> str:
         kinds: dict[type[Node], str] = {Parameter: "param", Gradient: "grad"}
-        return node.name if isinstance(node, StateEntry) else kinds.get(type(node), "a temporary")
+        return node.name if isinstance(node, InSlot) else kinds.get(type(node), "an intermediate")
 
     names = [name(node.whole) for node in nodes if node.axes]
     return ", ".join(dict.fromkeys(names)) or "nothing"

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradtx.compiler.ir.graph import reachable
 from gradtx.compiler.ir.nodes import SHARED, Cast, Constant, Elementwise, HasGradient, Node, StateEntry
 from gradtx.compiler.planning.bodies import body_of
-from gradtx.compiler.runtime.evaluating import evaluate
+from gradtx.compiler.runtime.evaluating import Evaluator
 from gradtx.compiler.runtime.workspace import Workspace
 from gradtx.tensors.reading import read_later
 from gradtx.torch_internals import version
@@ -42,7 +42,8 @@ class Gates:
 
         following = {count: stored.get(count, count) for count in self._counts}
         self._following = {count: value for count, value in following.items() if all(map(is_known, reachable([value])))}
-        self._body = body_of([(each, each) for each in (*self._foreseen, *self._following.values())], [], ())
+        self._results = [*self._foreseen, *self._following.values()]
+        self._evaluator = Evaluator(body_of([(each, each) for each in self._results], [], ()), _HOST)
         self._remembered: dict[Node, tuple[list[tuple[weakref.ref[Tensor], int]], Callable[[], Tensor]]] = {}
         self._values: dict[Node, Tensor] = {}
 
@@ -52,10 +53,11 @@ class Gates:
             self._foreseen, self._counts, self._values = [], set(), {}
         if self._foreseen:
             loaded = {count: self._current(count, self._entries(count, entry_of)) for count in self._counts}
-            for node in (node for node in self._body.loads if isinstance(node, HasGradient)):
+            for node in (node for node in self._evaluator.loads if isinstance(node, HasGradient)):
                 flags = [self._workspace.has_gradient(node.family, member) for member in self._members(node)]
                 loaded[node] = torch.tensor(flags, device=_HOST)
-            self._values = evaluate(self._body, loaded, _HOST, [])
+            value_of = self._evaluator.run(loaded)
+            self._values = {each: value_of(each) for each in self._results}
 
     def end_step(self, entry_of: EntryOf) -> None:
         for count in self._counts:

@@ -11,8 +11,8 @@ from gradtx.compiler.ir.nodes import (
     External,
     Gradient,
     Index,
+    InSlot,
     Node,
-    StateEntry,
 )
 from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
@@ -119,12 +119,10 @@ class Operands:
 
 
 def _spec_of(node: Node, member: TrackedParam, parameters: ParameterSet) -> TensorSpec:
-    if not isinstance(node, StateEntry):
+    if not isinstance(node, InSlot):
         return member.param
-    state = parameters.shared if node.family == SHARED else member.state
-    return next(
-        itertools.islice((spec for entries in state.values() for spec in entries.values()), node.position, None)
-    )
+    slots = parameters.shared if node.family == SHARED else member.slots
+    return next(itertools.islice(slots.values(), node.position, None)).tensor
 
 
 def _indices(values: Sequence[object]) -> Tensor:
@@ -141,7 +139,7 @@ def _ignores_order(plan: Plan, index: int) -> bool:
     tiles = [kernel for kernel in plan.kernels if isinstance(kernel, TileKernel) and kernel.family == index]
     return (
         family.is_flat
-        and all(entry.spec.dims in ((), full_dims(len(family.sizes))) for entry in family.entries)
+        and all(spec.dims in ((), full_dims(len(family.sizes))) and not spec.block for _, spec in family.slots)
         and not any(call.family == index for call in plan.calls)
         and not any(isinstance(node, Index) for kernel in tiles for node, _ in kernel.body.computed)
     )

@@ -16,8 +16,8 @@ from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.planning.printing import print_plan
 from gradtx.compiler.runtime.backend import Backend
 from gradtx.compiler.runtime.explaining import explain
+from gradtx.compiler.runtime.launch_order import LaunchOrder
 from gradtx.compiler.runtime.operands import Operands
-from gradtx.compiler.runtime.script import Script
 from gradtx.compiler.runtime.torch_calls import TorchCalls
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
 from gradtx.tensors.collectives import Collectives
@@ -36,7 +36,7 @@ class Runner:
         needs_tensors = not backend.works_on_addresses or any(each.calls_a_rule for each in plan.rounds)
         self._operands = Operands(self.workspace, parameters, needs_tensors or bool(plan.opaque_stores))
         self._calls = TorchCalls(self.workspace, self._operands, collectives)
-        self._script = Script(self._calls, backend.launches(self.workspace), collectives)
+        self._order = LaunchOrder(self._calls, backend.launches(self.workspace), collectives)
 
     def metric_positions(self) -> dict[str, int]:
         positions = {}
@@ -54,19 +54,19 @@ class Runner:
         return print_graph(self.plan.step) if level == "graph" else print_plan(self.plan)
 
     def explain(self, earlier_collectives: int) -> str:
-        collectives = earlier_collectives + self._script.all_reduce_count + len(self.plan.step.exchanges)
-        return explain(self._calls, self.backend, self._script.launch_count, collectives, self._operands.copied_names())
+        collectives = earlier_collectives + self._order.all_reduce_count + len(self.plan.step.all_reduces)
+        return explain(self._calls, self.backend, self._order.launch_count, collectives, self._operands.copied_names())
 
     @contextmanager
-    def prepare(self, tensors: StepTensors, numbers: Sequence[float | Tensor]) -> Iterator[Callable[[], Tensor]]:
+    def prepare(self, tensors: StepTensors, scalars: Sequence[float | Tensor]) -> Iterator[Callable[[], Tensor]]:
         try:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
                 copies = self._operands.bind(tensors)
-                self.workspace.set_numbers(numbers)
+                self.workspace.set_scalars(scalars)
                 self.workspace.send()
                 self._calls.written = tensors.written
                 self._calls.gates.start_step(self._calls.entry)
-                for action in self._script.reading:
+                for action in self._order.reading:
                     action()
                 yield partial(self._write, tensors, copies)
         finally:
@@ -76,7 +76,7 @@ class Runner:
     def _write(self, tensors: StepTensors, copies: list[Any]) -> Tensor:
         # Autograd must still notice a graph that used the old values.
         tensors.bump_versions(self._operands.version_pairs)
-        for action in self._script.writing:
+        for action in self._order.writing:
             action()
         self._calls.gates.end_step(self._calls.entry)
         self._operands.copy_back(tensors, copies)

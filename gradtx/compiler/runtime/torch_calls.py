@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import reachable
-from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, HasGradient, Node, Number, Stored
+from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, External, GivenScalar, HasGradient, Node, Stored
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Round, bodies
@@ -39,7 +39,7 @@ class TorchCalls:
             (call, bucket): Transfer(call, self._results[call], bucket, self._members[call.family][bucket.members[0]])
             for call in self.plan.conditions
             for bucket in self.plan.buckets
-            if bucket.family == call.family and bucket.team.hops
+            if bucket.family == call.family and bucket.rank_group.hops
         }
         self._agreed = {
             each
@@ -54,7 +54,7 @@ class TorchCalls:
     def entry(self, node: Node, member: int = 0) -> Tensor:
         return local(self.written[self._operands.spec(node, member).position])
 
-    def temporaries(self, each: Round, family: int) -> list[Node]:
+    def intermediates(self, each: Round, family: int) -> list[Node]:
         targets = {target: None for kernel in each.kernels for body in bodies(kernel) for target, _ in body.stores}
         own = [node for node in targets if node.family == family and not isinstance(node, Stored)]
         return list(filter(self.workspace.is_tensor_sized, own))
@@ -65,7 +65,7 @@ class TorchCalls:
             block = torch.empty(len(members), self._size(node, bucket), dtype=node.dtype, device=self.workspace.device)
             self._bind(node, bucket, dict(zip(members, block, strict=True)))
 
-    def exchange(self, call: Call) -> None:
+    def all_reduce_totals(self, call: Call) -> None:
         outputs = call.function(
             [self.workspace.read(arg, 0) for arg in call.args], device=self.workspace.device, shapes=((), ())
         )
@@ -165,7 +165,7 @@ class TorchCalls:
         groups = {self.workspace.geometry[call.family].groups[member] for member in members}
 
         def argument(position: int, node: Node, dims: DimAxes | None) -> Argument:
-            if node.family == SHARED or (isinstance(node, Number) and len(groups) == 1):
+            if node.family == SHARED or (isinstance(node, GivenScalar) and len(groups) == 1):
                 return self._shaped(self._part(node, members[0]), dims, seen_shape)
             given = (wholes[position][each] if position in wholes else self._part(node, each) for each in members)
             return [self._shaped(each, dims, seen_shape) for each in given]

@@ -20,9 +20,11 @@ class Transfer:
     """For one call and one bucket. Members that do not run are sent too, so ranks that disagree on that cannot hang."""
 
     def __init__(self, call: Call, results: list[CallResult], bucket: Bucket, like: TrackedParam) -> None:
-        self.bucket, self._like, self._mesh = bucket, like, bucket.team.mesh
+        self.bucket, self._like, self._mesh = bucket, like, bucket.rank_group.mesh
         self.owned = [
-            each for each, owner in zip(bucket.members, bucket.owners, strict=True) if owner == bucket.team.position
+            each
+            for each, owner in zip(bucket.members, bucket.owners, strict=True)
+            if owner == bucket.rank_group.position
         ]
         inputs = {at: self._piece(arg, dims) for at, (arg, dims) in enumerate(zip(call.args, call.inputs, strict=True))}
         self.inputs = {at: piece for at, piece in inputs.items() if piece and piece.is_split}  # By position.
@@ -32,7 +34,7 @@ class Transfer:
 
     @property
     def collective_count(self) -> int:
-        return len(self._mesh) * bool(self.inputs) + len(self.bucket.team.hops)
+        return len(self._mesh) * bool(self.inputs) + len(self.bucket.rank_group.hops)
 
     def collect(
         self, collectives: Collectives, parts: dict[int, ByMember], device: torch.device
@@ -48,7 +50,7 @@ class Transfer:
             for member, target in zip(self.bucket.members, piece.own_parts(own), strict=True):
                 if member in parts[position]:
                     target.copy_(parts[position][member].reshape(target.shape))
-        arrived = self.bucket.team.collect(collectives, rows, self.bucket.owners)
+        arrived = self.bucket.rank_group.collect(collectives, rows, self.bucket.owners)
 
         def wholes() -> dict[int, ByMember]:
             found = zip(self.inputs.items(), columns(arrived(), pieces), strict=True)
@@ -73,7 +75,7 @@ class Transfer:
             for member, row in zip(self.owned, own, strict=True):
                 if wholes and member in wholes[node]:
                     piece.cut(wholes[node][member], row)
-        *sources, failures = columns(self.bucket.team.hand_out(collectives, rows, self.bucket.owners), pieces)
+        *sources, failures = columns(self.bucket.rank_group.hand_out(collectives, rows, self.bucket.owners), pieces)
         parts = {
             node: {
                 member: part.contiguous()
@@ -90,7 +92,7 @@ class Transfer:
             return None
         if dims is None:
             assert node.entry is not None
-            tensor, spec = like.entry(node.entry)
+            tensor, spec = like.operand(node.entry)
             shards = like.shards and like.shards.of_entry(spec.dims, tensor.shape)
             splits = _splits(shards, tensor.local_shape, range(len(tensor.shape)), ())
         else:

@@ -1,4 +1,4 @@
-"""The memory of a plan: scalars, small temporaries, and the one table that changes from step to step."""
+"""The memory of a plan: scalars, small intermediates, and the one table that changes from step to step."""
 
 import array
 import itertools
@@ -19,10 +19,10 @@ from gradtx.compiler.ir.nodes import (
     Count,
     External,
     FirstIndex,
+    GivenScalar,
     HasGradient,
     Metric,
     Node,
-    Number,
     PerMember,
     Reduction,
     Stored,
@@ -44,7 +44,7 @@ class Geometry:
 
 
 def geometry_of(step: StepGraph, groups: int) -> list[Geometry]:
-    """For each family. The shared one's numbers follow those of the last param group."""
+    """For each family. The shared one's scalars follow those of the last param group."""
     shared = step.families[SHARED].sizes
     geometry = [Geometry([shared], [shared], [groups])]
     for family in step.families[1:]:
@@ -66,7 +66,7 @@ class Workspace:
 
     def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device) -> None:
         self.plan, self.geometry, self.device, self.row = plan, geometry, device, plan.step.group_width
-        numbers = self.row * geometry[SHARED].groups[0] + plan.step.shared_width
+        given_scalars = self.row * geometry[SHARED].groups[0] + plan.step.shared_width
         self.extents = [each.extents for each in geometry]
         self.kept: list[Tensor] = []  # A back end's own tables, of which kernels have only the addresses.
         touched: list[Sequence[Node]] = [
@@ -88,18 +88,19 @@ class Workspace:
         ]
         sections = [*self.given, *(node for node in self.nodes if is_indirect(node) and not isinstance(node, External))]
         lengths = [len(self.extents[each if isinstance(each, int) else each.family]) for each in sections]
-        starts = list(itertools.accumulate(lengths, initial=numbers))
+        starts = list(itertools.accumulate(lengths, initial=given_scalars))
         self._spans = {each: slice(start, start + n) for each, start, n in zip(sections, starts, lengths, strict=False)}
         self._host = array.array("q", bytes(8 * starts[-1]))
-        self._host_numbers = memoryview(self._host).cast("B").cast("d")
+        self._host_scalars = memoryview(self._host).cast("B").cast("d")
         self._host_table = torch.frombuffer(self._host, dtype=torch.int64)
         self.table = self._host_table if device.type == "cpu" else torch.empty_like(self._host_table, device=device)
-        self._host_given = self._host_table[numbers : starts[len(self.given)]]
-        self.numbers = self.table[:numbers].view(torch.float64)
-        self._device_numbers: list[tuple[int, Tensor]] = []
+        self._host_given = self._host_table[given_scalars : starts[len(self.given)]]
+        self.given_scalars = self.table[:given_scalars].view(torch.float64)
+        self._device_scalars: list[tuple[int, Tensor]] = []
         self._spare = self._host_table.pin_memory() if device.type == "cuda" else None
         self._captured: list[Tensor] = []
 
+        self._row_starts = [self.upload([self.row * group for group in each.groups], torch.int64) for each in geometry]
         self.tensors: dict[Node, list[Tensor]] = {}
         self._nothing = torch.empty(0, device=device)
         self.scalars: dict[Node, Tensor] = {}
@@ -111,9 +112,10 @@ class Workspace:
     def shape(self, node: Node, member: int) -> Shape:
         """Of an operand as it lies in memory."""
         shape = tuple(self.extents[node.family][member][axis] for axis in node.axes)
-        if not node.is_in_blocks:
+        if not node.is_per_block:
             return shape
-        return shape_of_blocks((math.prod(shape),) if self.plan.step.families[node.family].is_flat else shape)
+        is_flat = self.plan.step.families[node.family].is_flat
+        return shape_of_blocks((math.prod(shape),) if is_flat else shape, node.block_size)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
@@ -123,11 +125,11 @@ class Workspace:
         if section in self._spans:
             return self.table.data_ptr() + 8 * self._spans[section].start
         assert isinstance(section, Node)
-        if isinstance(section, Number):
+        if isinstance(section, GivenScalar):
             return (
                 self.read(section, 0).data_ptr()
                 if section.family == SHARED
-                else self.numbers[section.position].data_ptr()
+                else self.given_scalars[section.position].data_ptr()
             )
         return self.scalars[section].data_ptr()
 
@@ -167,25 +169,25 @@ class Workspace:
         span = self._spans[section]
         struct.pack_into(f"{span.stop - span.start}q", self._host, 8 * span.start, *values)
 
-    def set_numbers(self, numbers: Sequence[float | Tensor]) -> None:
-        self._device_numbers = []
-        for position, number in enumerate(numbers):
+    def set_scalars(self, given_scalars: Sequence[float | Tensor]) -> None:
+        self._device_scalars = []
+        for position, number in enumerate(given_scalars):
             if isinstance(number, Tensor) and not number.is_cpu:
-                self._device_numbers.append((position, number))
+                self._device_scalars.append((position, number))
             else:
-                self._host_numbers[position] = float(number)
+                self._host_scalars[position] = float(number)
 
     def send(self) -> None:
         """Bring the device's table up to date, without waiting for the device."""
         if self.device.type == "cuda":
             self.table.copy_(self._pinned_table(), non_blocking=True)
-        for position, number in self._device_numbers:
+        for position, number in self._device_scalars:
             # Kernels on the host would not wait for a copy from a device.
-            self.numbers[position].copy_(number.reshape(()), non_blocking=self.device.type == "cuda")
+            self.given_scalars[position].copy_(number.reshape(()), non_blocking=self.device.type == "cuda")
 
     def release(self, nodes: Iterable[Node]) -> None:
         """Let go of a step's tensors."""
-        self._device_numbers = []
+        self._device_scalars = []
         for node in nodes:
             self.tensors.pop(node, None)
 
@@ -194,9 +196,9 @@ class Workspace:
         if not torch.cuda.is_current_stream_capturing():
             if self._spare is None:
                 self._spare = self._host_table.pin_memory()
-            # The pinned allocator reuses a block only once the copy from it is done.
+            # The pinned allocator reuses a buffer only once the copy from it is done.
             return self._host_table.pin_memory()
-        # A graph reads the block at every replay. Allocating during a capture may be refused, so one was set aside.
+        # A graph reads the buffer at every replay. Allocating during a capture may be refused, so one was set aside.
         self._captured.append(
             self._host_table.pin_memory() if self._spare is None else self._spare.copy_(self._host_table)
         )
@@ -207,10 +209,8 @@ class Workspace:
         """The values of a scalar operand, one for each member."""
         if isinstance(node, HasGradient):
             return self.table[self._spans[node.family]] != 0
-        if isinstance(node, Number):
-            return torch.stack(
-                [self.numbers[self.row * group + node.position] for group in self.geometry[node.family].groups]
-            )
+        if isinstance(node, GivenScalar):
+            return self.given_scalars[node.position :][self._row_starts[node.family]]
         if isinstance(node.whole, External):
             return torch.stack([self.read(node, member) for member in range(len(self.extents[node.family]))])
         return self.scalars[node]
@@ -220,21 +220,21 @@ class Workspace:
         member = 0 if node.family == SHARED else member
         if isinstance(node, HasGradient):
             return self.table[self._spans[node.family]][member] != 0
-        if isinstance(node, Number):
-            return self.numbers[self.row * self.geometry[node.family].groups[member] + node.position]
+        if isinstance(node, GivenScalar):
+            return self.given_scalars[self.row * self.geometry[node.family].groups[member] + node.position]
         if not is_indirect(node):
             return self.scalars[node][member]
-        tensor, (block, offset, stride) = self.tensors[node.whole][member], node.part
+        tensor, (outer, offset, stride) = self.tensors[node.whole][member], node.part
         shape = self.shape(node, member)
-        start = int(tensor.storage_offset()) + block * math.prod(shape) * stride + offset
+        start = int(tensor.storage_offset()) + outer * math.prod(shape) * stride + offset
         return tensor.as_strided((math.prod(shape),), (stride,), start).view(shape)
 
     def _allocate(self) -> None:
         reductions = [node for node in self.nodes if isinstance(node, Reduction)]
-        # One block for all reductions lets a single collective carry any of them.
-        self.reduced, self.reduced_starts = self._block(reductions, torch.float64)
+        # One buffer for all reductions lets a single collective carry any of them.
+        self.reduced, self.reduced_starts = self._side_by_side(reductions, torch.float64)
         metrics = [node for node in self.nodes if isinstance(node, Metric)]
-        self.metrics, self.metric_starts = self._block(metrics, metrics[0].dtype if metrics else torch.float64)
+        self.metrics, self.metric_starts = self._side_by_side(metrics, metrics[0].dtype if metrics else torch.float64)
         for node in self.nodes:
             geometry = self.geometry[node.family]
             if isinstance(node, Count):
@@ -252,24 +252,24 @@ class Workspace:
             elif (isinstance(node, CallResult) and not node.axes) or (
                 not isinstance(node, Stored | Metric) and not self.is_tensor_sized(node)
             ):
-                self._block([node], node.dtype)
+                self._side_by_side([node], node.dtype)
 
     def is_tensor_sized(self, node: Node) -> bool:
-        """Such a temporary exists only to be passed to torch, and only during a step."""
+        """Such an intermediate exists only to be passed to torch, and only during a step."""
         return node.family != SHARED and 0 < len(node.axes) == len(self.extents[node.family][0])
 
-    def _block(self, nodes: list[N], dtype: torch.dtype) -> tuple[Tensor, dict[N, int]]:
-        """Allocate `nodes` side by side, and a spare zero. Return the block and where each node starts."""
+    def _side_by_side(self, nodes: list[N], dtype: torch.dtype) -> tuple[Tensor, dict[N, int]]:
+        """Allocate `nodes` side by side, and a spare zero. Return the buffer and where each node starts."""
         sizes = [self.sizes(node.family, node.axes) for node in nodes]
-        block = torch.zeros(sum(map(sum, sizes)) + 1, dtype=dtype, device=self.device)
+        buffer = torch.zeros(sum(map(sum, sizes)) + 1, dtype=dtype, device=self.device)
         starts = dict(zip(nodes, itertools.accumulate(map(sum, sizes), initial=0), strict=False))
         for node, each in zip(nodes, sizes, strict=True):
-            part = block[starts[node] : starts[node] + sum(each)]
+            part = buffer[starts[node] : starts[node] + sum(each)]
             if is_indirect(node):
                 self.bind(node, part.split(each))
             else:
                 self.scalars[node] = part
-        return block, starts
+        return buffer, starts
 
 
 def _without_opaque(nodes: list[Node]) -> list[Node]:

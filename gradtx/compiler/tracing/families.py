@@ -8,12 +8,11 @@ import torch
 
 from gradtx.compiler.ir.graph import Unfusable
 from gradtx.compiler.ir.nodes import SHARED, Call, Count, Node, Reduce
-from gradtx.compiler.ir.step import Family, FamilyEntry, StepGraph
+from gradtx.compiler.ir.step import Family, StepGraph
 from gradtx.core.axes import STAND_IN_SIZES, Axes, DimAxes, full_dims
-from gradtx.core.blocks import BLOCK, row_length
-from gradtx.core.entries import EntrySpec
+from gradtx.core.blocks import row_length
 from gradtx.core.resolving import ResolvedChain
-from gradtx.tensors.parameters import StateSpec, TrackedParam
+from gradtx.tensors.parameters import Slots, TrackedParam
 
 
 @dataclass
@@ -25,15 +24,14 @@ class Findings:
     totalled: dict[int, list[Node]] = field(default_factory=lambda: defaultdict(list))  # By family, in order.
 
 
-def shared_family(shared: StateSpec) -> Family:
+def shared_family(shared: Slots) -> Family:
     """The family of the state that belongs to no parameter. Each length of vector is an axis."""
-    tensors = [(stage, name, entry) for stage, entries in shared.items() for name, entry in entries.items()]
-    sizes = tuple(dict.fromkeys(entry.shape[0] for _, _, entry in tensors if len(entry.shape) == 1))
-    entries = []
-    for stage, name, entry in tensors:
-        dims = tuple((sizes.index(size),) for size in entry.shape) if len(entry.shape) < 2 else None
-        entries.append(FamilyEntry(stage, name, EntrySpec(entry.dtype, dims)))
-    return Family((), torch.float32, torch.float32, sizes, tuple(entries), members=[0])
+    sizes = tuple(dict.fromkeys(tensor.shape[0] for tensor, _ in shared.values() if len(tensor.shape) == 1))
+    slots = []
+    for slot, (tensor, spec) in shared.items():
+        dims = tuple((sizes.index(size),) for size in tensor.shape) if len(tensor.shape) < 2 else None
+        slots.append((slot, spec._replace(dims=dims)))
+    return Family((), torch.float32, torch.float32, sizes, tuple(slots), members=[0])
 
 
 def parameter_families(members: list[TrackedParam]) -> list[Family]:
@@ -42,22 +40,22 @@ def parameter_families(members: list[TrackedParam]) -> list[Family]:
     for position, member in enumerate(members):
         if len(member.param.shape) > len(STAND_IN_SIZES):
             raise Unfusable(f"has {member.name!r}, with over {len(STAND_IN_SIZES)} dimensions")
-        entries = tuple(FamilyEntry(stage, *item) for stage, specs in member.specs.items() for item in specs.items())
-        key = (member.route, member.param.dtype, member.grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], entries)
-        is_ragged = any(entry.spec.in_blocks for entry in entries) and _may_have_ragged_rows(member)
+        slots = tuple((slot, operand.spec) for slot, operand in member.slots.items())
+        key = (member.route, member.param.dtype, member.grad_dtype, STAND_IN_SIZES[: len(member.param.shape)], slots)
+        is_ragged = any(_may_have_ragged_rows(member, spec.block) for _, spec in slots if spec.block)
         # An `init` that reads the name may give equal parameters entries of different shapes, which no batch can hold.
         known = layouts.setdefault((key, member.param.shape), {})
-        variant = known.setdefault(member.entry_shapes, len(known))
+        variant = known.setdefault(tuple(tensor.shape for tensor, _ in member.slots.values()), len(known))
         if (key, is_ragged, variant) not in families:
             families[key, is_ragged, variant] = Family(*key, has_ragged_rows=is_ragged)
         families[key, is_ragged, variant].members.append(position)
     return list(families.values())
 
 
-def _may_have_ragged_rows(member: TrackedParam) -> bool:
+def _may_have_ragged_rows(member: TrackedParam, block: int) -> bool:
     """On any rank, since all must make the same plan."""
     shape = member.param.shape
-    return len(shape) > 1 and bool(row_length(shape) % BLOCK or (member.shards and member.shards.cuts_rows))
+    return len(shape) > 1 and bool(row_length(shape) % block or (member.shards and member.shards.cuts_rows))
 
 
 def nodes_by_family(step: StepGraph) -> list[list[Node]]:
@@ -118,7 +116,7 @@ def _signature(family: Family, nodes: list[Node], totalled: list[Node]) -> objec
 
     return (
         (family.dtype, family.grad_dtype, family.is_flat or family.sizes),
-        tuple((entry.spec.dtype, of_dims(entry.spec.dims)) for entry in family.entries),
+        tuple((spec.dtype, of_dims(spec.dims)) for _, spec in family.slots),
         tuple((type(node), node.dtype, of_axes(node.axes), of_nodes(node.args), details(node)) for node in nodes),
         of_nodes(totalled),
     )

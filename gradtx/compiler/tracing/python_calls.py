@@ -12,12 +12,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtx.compiler.ir.graph import Unfusable
+from gradtx.compiler.ir.nodes import Node
 from gradtx.compiler.tracing.pointwise import POINTWISE, PREDICATES
 from gradtx.compiler.tracing.recorder import COPIES, FILLS, SELECTIONS
 from gradtx.compiler.tracing.reductions import REDUCTIONS
-from gradtx.compiler.tracing.stand_ins import StandIns
-from gradtx.core.blocks import block_max, per_element
+from gradtx.compiler.tracing.stand_ins import Notes, StandIns
+from gradtx.core.axes import DimAxes
+from gradtx.core.blocks import BlockFunction, map_blocks
+from gradtx.core.codecs import has_shape
 from gradtx.core.numerics import element_count, element_index
+from gradtx.core.rules import Entries
 
 _SIZE_READERS = {"shape", "size", "numel", "nelement", "len", "nbytes", "squeeze", "is_same_size"}
 _HOST_READERS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__array__"}
@@ -56,17 +60,14 @@ class PythonCalls(TorchFunctionMode):
         known = self.stand_ins
         is_attribute, name = func.__name__ == "__get__", name_of(func)
         if func is element_count or func is element_index:
-            value, was_in_rule = known.readable(args[0]), known.in_rule
-            node = known.count(value.axes) if func is element_count else known.element_index(value.axes)
-            known.in_rule = False
-            made = known.make(node, () if func is element_count else value.dims)
-            known.in_rule = was_in_rule
-            return made
-        # While tracing, a number for each block has the shape of the elements.
-        if func is block_max:
-            return known.block_max(args[0])
-        if func is per_element:
-            return args[0]
+            value = known.readable(args[0])
+            if func is element_count:
+                return self._made(known.count(value.axes), ())
+            return self._made(known.element_index(value.axes), value.dims)
+        if func is has_shape:
+            return args[0].shape == args[1].shape
+        if func is map_blocks:
+            return self._map_blocks(*args)
         if name in ("tensor", "as_tensor", "new_tensor") and args and isinstance(args[-1], int | float):
             # On the meta device these would drop the number before the dispatcher saw it.
             dtype = kwargs.get("dtype") or (args[0].dtype if name == "new_tensor" else None)
@@ -85,6 +86,46 @@ class PythonCalls(TorchFunctionMode):
         if tensors and is_plain and name.strip("_") not in (*_TRAITS, *_SIZE_READERS):
             raise Unfusable("assigns to a tensor" if "set" in name else f"asks for a tensor's {name}")
         return result
+
+    def _map_blocks(
+        self, function: BlockFunction, size: int, elements: Entries, numbers: Entries
+    ) -> tuple[Tensor, Entries]:
+        """The function runs once, on a vector that stands for any block.
+
+        Outside it, a tensor with a number for each block has the dimensions of the elements.
+        """
+        known, notes = self.stand_ins, self.stand_ins.notes
+        outside = known.value(next(iter(elements.values())))
+        vectors = {name: self._made(known.node(each), (outside.axes,)) for name, each in elements.items()}
+        scalars = {name: self._made(known.node(each), ()) for name, each in numbers.items()}
+        known.block_size, known.notes = size, Notes(operations=notes.operations)
+        try:
+            with self:
+                vector, scalars = function(vectors, scalars)
+        finally:
+            inside, known.block_size, known.notes = known.notes, 0, notes
+        if inside.failure:
+            raise inside.failure
+        if inside.reads_sizes or inside.may_read_sizes or inside.counts_along:
+            raise Unfusable("depends on a block's length or on positions in it")
+
+        def for_each_block(node: Node) -> Node:
+            """Even a constant."""
+            return (
+                node
+                if node.axes
+                else known.graph.reduce_blocks("max", node, known.family, outside.axes, size).to(node.dtype)
+            )
+
+        extras = {name: self._made(for_each_block(known.node(each)), outside.dims) for name, each in scalars.items()}
+        return self._made(known.node(vector), outside.dims), extras
+
+    def _made(self, node: Node, dims: DimAxes) -> Tensor:
+        known, was_in_rule = self.stand_ins, self.stand_ins.in_rule
+        known.in_rule = False
+        made = known.make(node, dims)
+        known.in_rule = was_in_rule
+        return made
 
     def _check(self, name: str, given: list[Any]) -> None:
         notes, bare = self.stand_ins.notes, name.strip("_")

@@ -71,7 +71,7 @@ class Recorder(torch_internals.DispatchMode):
         if known.in_rule and known.notes.operations > MOST_FUSED_OPERATIONS:
             raise Unfusable(f"has over {MOST_FUSED_OPERATIONS:,} operations, which is the limit for a kernel")
         in_place = name.endswith("_") and not name.endswith("__")
-        if in_place and known.knows(args[0]) and not known.value(args[0]).is_temporary:
+        if in_place and known.knows(args[0]) and not known.value(args[0]).is_intermediate:
             raise MutationError
         if name == "_local_scalar_dense":
             raise Unfusable("reads a tensor's value on the host")
@@ -85,10 +85,10 @@ class Recorder(torch_internals.DispatchMode):
         node, dims, out = self._lower(_Operation(name[: -1 if in_place else None], func, args, kwargs, named, in_place))
         if in_place and (out := args[0]).shape != shape_of(dims, known.sizes):
             raise Unfusable("writes a result into a tensor of another shape")
-        value = Value(node.to(out.dtype), dims, known.sizes, is_temporary=True)
+        value = Value(node.to(out.dtype), dims, known.sizes, is_intermediate=True)
         if func.is_view and known.knows(args[0]):
             base = known.value(args[0])
-            value.is_temporary = base.is_temporary
+            value.is_intermediate = base.is_intermediate
             value.is_aliased = base.is_aliased = True
         return known.bind(out, value)
 
@@ -175,13 +175,19 @@ class Recorder(torch_internals.DispatchMode):
             given = range(len(dims))
         positions = {each % max(1, len(dims)) for each in ([given] if isinstance(given, int) else given)}
         over, result_dims = dim_rules.reduced(dims, positions, bool(op.named.get("keepdim")))
-        known.notes.spans_tensor |= known.in_rule and known.family != SHARED
         domain = known.value(tensors[0]).axes if op.name != "dot" else dims[0]
 
         def reduce(combination: Combination, x: Node) -> Node:
+            if known.block_size and over:
+                return known.graph.reduce_blocks(combination, x, known.family, domain, known.block_size)
             return known.graph.reduce(combination, x, known.family, domain, over)
 
-        reducer = Reducer(reduce, known.count(over), sample.dtype)
+        if known.block_size and over:
+            count = reduce("sum", known.graph.constant(1, torch.float64))
+        else:
+            count = known.count(over)
+            known.notes.spans_tensor |= known.in_rule and known.family != SHARED
+        reducer = Reducer(reduce, count, sample.dtype)
         return REDUCTIONS["sum" if op.name == "dot" else op.name](reducer, node, op.named), result_dims
 
     def _fill(self, op: _Operation, fill: str, out: Tensor) -> tuple[Node, DimAxes]:
@@ -226,6 +232,8 @@ class Recorder(torch_internals.DispatchMode):
         family, sizes = self.stand_ins.family, self.stand_ins.sizes
         if family != SHARED and tuple(shape) == sizes:
             return full_dims(len(shape))
+        if self.stand_ins.block_size and tuple(shape) == (math.prod(sizes),):
+            return (tuple(range(len(sizes))),)
         if all(size == 1 for size in shape):
             return ((),) * len(shape)
         if family == SHARED and len(shape) == 1 and shape[0] in sizes:

@@ -33,7 +33,7 @@ def row_use(step: StepGraph) -> RowUse:
     stores = [node for node in nodes if isinstance(node, kinds.Store) and _ROWS in node.axes]
     for store in sorted(stores, key=lambda each: isinstance(each.target, kinds.Parameter)):
         if idle.get(store.value) is not store.target:
-            entry = family.entries[store.target.position] if isinstance(store.target, kinds.StateEntry) else None
+            entry = family.slots[store.target.position][0] if isinstance(store.target, kinds.StateEntry) else None
             what = f"{entry.name!r} of {entry.stage}" if entry else "the parameter"
             return RowUse(f"{what} may change in rows with no gradient. {_ADVICE}, if it is to leave them alone")
     for node in nodes:
@@ -52,7 +52,7 @@ def _without_gradient(node: Node, args: list[Node]) -> Node:
     match node:
         case kinds.Gradient():
             return zero
-        case kinds.Reduce() | kinds.BlockMax():
+        case kinds.Reduce() | kinds.BlockReduce():
             return zero if args[0].equals(0) else node
         case kinds.Cast():
             is_round_trip = isinstance(args[0], kinds.Cast) and args[0].args[0].dtype == node.dtype in NARROW

@@ -34,7 +34,7 @@ def record_rule(known: StandIns, invocation: Invocation, members: list[TrackedPa
     """Record a rule on the current family's stand-ins, or raise `Unfusable`."""
     sizes, first = known.sizes, None
     for argument in filter(known.knows, optree.tree_leaves(arguments_of(invocation))):
-        known.value(argument).is_temporary = False
+        known.value(argument).is_intermediate = False
     try:
         first = _record(known, invocation, known.graph.constant)
     except Unfusable as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import Graph, Unfusable
-from gradtx.compiler.ir.nodes import SHARED, BlockMax, Count, FirstIndex, Index, Node
+from gradtx.compiler.ir.nodes import SHARED, Count, FirstIndex, Index, Node
 from gradtx.core.axes import Axes, DimAxes, Shape, axes_of, shape_of
 
 
@@ -17,7 +17,7 @@ class Value:
     node: Node
     dims: DimAxes  # Empty for an opaque node.
     sizes: Shape  # Of the axes that `dims` names.
-    is_temporary: bool = False  # Made by the rule that is running.
+    is_intermediate: bool = False  # Made by the rule that is running.
     is_aliased: bool = False
 
     @property
@@ -45,6 +45,7 @@ class StandIns:
         self.sizes: Shape = ()  # Of the stand-in for the current family.
         self.number: Callable[[float, torch.dtype], Node] = graph.constant  # Makes a node of a rule's Python number.
         self.in_rule = False
+        self.block_size = 0  # While a codec's function runs, which sees one block. It then reduces over that alone.
         self.is_paused = False  # While it is, torch runs as if nothing were recording.
         # The shape and dtype of an opaque offer, for each shape of parameter for which they are known.
         self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype]] = {}
@@ -83,10 +84,6 @@ class StandIns:
             return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), torch.float64)
         self.notes.spans_tensor |= self.in_rule
         return self.graph.add(Count(torch.float64, self.family, counted=axes))
-
-    def block_max(self, tensor: Tensor) -> Tensor:
-        value = self.readable(tensor)
-        return self.make(self.graph.add(BlockMax(value.node.dtype, self.family, value.axes, (value.node,))), value.dims)
 
     def element_index(self, axes: Axes) -> Node:
         if self.family not in self.sharded or not axes:

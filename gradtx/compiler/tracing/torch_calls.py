@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import NARROW, SHARED, Call, CallResult, Node
-from gradtx.compiler.tracing.rehearsing import Form, Key, Rehearsal, Unread, other_steps, rehearse
+from gradtx.compiler.tracing.dry_run import DryRun, Form, Key, Unread, dry_run, other_steps
 from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.core import totals
 from gradtx.core.axes import DimAxes, Shape, axes_of, shape_of
@@ -16,7 +16,7 @@ from gradtx.core.invocation import Invocation, Result
 from gradtx.tensors.parameters import TrackedParam
 
 _UPDATE = ("update",)
-_ARGUMENTS = ("keywords", "state", "tensors", "mask", "watched")
+_ARGUMENTS = ("keywords", "state", "tensors")
 
 
 def arguments_of(invocation: Invocation) -> Any:
@@ -46,9 +46,9 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
     rule = invocation.rule
     # Narrowing it down fixes the rule's path. That is worth it where data must travel, or the rule was written for it.
     is_worth_it = rule.in_buckets or rule.batch_dims or rule.is_periodic or any(member.shards for member in members)
-    rehearsals = called.rehearse(known, members) if is_worth_it else {}
-    if any(each.outputs for each in rehearsals.values()):
-        called.narrow_down(rehearsals)
+    dry_runs = called.dry_run(known, members) if is_worth_it else {}
+    if any(each.outputs for each in dry_runs.values()):
+        called.narrow_down(dry_runs)
     else:
         called.gives = list(declared)
 
@@ -79,8 +79,8 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
             continue
         output = call_result(known, call, position, like, replaces=like.entry if like.is_opaque else None)
         _put(result, key, output)
-        for shape, rehearsal in rehearsals.items() if key[0] == "offers" else ():
-            known.offer_forms[known.node(output), shape] = rehearsal.outputs[key]
+        for shape, dry in dry_runs.items() if key[0] == "offers" else ():
+            known.offer_forms[known.node(output), shape] = dry.outputs[key]
     return result
 
 
@@ -95,7 +95,7 @@ class _CalledRule:
         self.update_dtype: torch.dtype | None = None  # If the rule is known to give 16 bits.
         self._forms: dict[Shape, dict[int, Form]] = {}
         self._dims = {position: known.value(self.leaves[position]).dims for position in self.takes}
-        self._unread: list[int] | None = None  # None if the rule could not be rehearsed.
+        self._unread: list[int] | None = None  # None if the rule could not have a dry run.
 
     def __call__(self, tensors: list[Tensor], /, *, device: torch.device, shapes: tuple[Shape, Shape]) -> list[Tensor]:
         real = self._given(self._placeholders(*shapes) | dict(zip(self.takes, tensors, strict=True)), device)
@@ -112,9 +112,9 @@ class _CalledRule:
             raise other_steps(real.stage)
         return list(outputs.values())
 
-    def rehearse(self, known: StandIns, members: list[TrackedParam]) -> dict[Shape, Rehearsal]:
+    def dry_run(self, known: StandIns, members: list[TrackedParam]) -> dict[Shape, DryRun]:
         """For each shape, or for none if any fails."""
-        rehearsals = {}
+        dry_runs = {}
         known.is_paused = True
         try:
             for shape, member in {member.param.shape: member for member in members}.items():
@@ -123,27 +123,27 @@ class _CalledRule:
                 # The arguments of a parameter with no dimensions are all widened first.
                 if not shape or None in forms.values():
                     return {}
-                found = rehearse(
+                found = dry_run(
                     lambda given: _changes(self._given(given, known.device)), self._forms[shape], known.device
                 )
                 if found is None:
                     return {}
-                rehearsals[shape] = found
+                dry_runs[shape] = found
         finally:
             known.is_paused = False
-        return rehearsals
+        return dry_runs
 
-    def narrow_down(self, rehearsals: dict[Shape, Rehearsal]) -> None:
-        self.gives = list(dict.fromkeys(key for each in rehearsals.values() for key in each.outputs))
+    def narrow_down(self, dry_runs: dict[Shape, DryRun]) -> None:
+        self.gives = list(dict.fromkeys(key for each in dry_runs.values() for key in each.outputs))
         # What only some shapes change, the others hand back.
         handed_back = {
             id(_unchanged(self.invocation)[key])
             for key in self.gives
-            if any(key not in each.outputs for each in rehearsals.values())
+            if any(key not in each.outputs for each in dry_runs.values())
         }
-        read = {position for each in rehearsals.values() for position in each.read}
+        read = {position for each in dry_runs.values() for position in each.read}
         self.takes = [each for each in self.takes if each in read or id(self.leaves[each]) in handed_back]
-        dtypes = {each.outputs.get(_UPDATE, ((), None))[1] for each in rehearsals.values()}
+        dtypes = {each.outputs.get(_UPDATE, ((), None))[1] for each in dry_runs.values()}
         self.update_dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= set(NARROW) else None
         self._unread = [position for position in self._dims if position not in self.takes]
 
@@ -170,7 +170,7 @@ def _form(known: StandIns, argument: Tensor, member: TrackedParam) -> Form | Non
         return shape_of(value.dims, member.param.shape), value.node.dtype
     if value.node.entry is None or value.node.family == SHARED:
         return known.offer_forms.get((value.node, member.param.shape))
-    spec, _ = member.entry(value.node.entry)
+    spec, _ = member.operand(value.node.entry)
     return spec.shape, spec.dtype
 
 

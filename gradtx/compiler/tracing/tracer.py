@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradtx.compiler.ir import nodes as kinds
 from gradtx.compiler.ir.graph import Graph, Unfusable
-from gradtx.compiler.ir.nodes import DTYPES, SHARED, Node
-from gradtx.compiler.ir.step import Family, FamilyEntry, StepGraph
+from gradtx.compiler.ir.nodes import BYTE_FORMATS, DTYPES, SHARED, Node
+from gradtx.compiler.ir.step import Family, StepGraph
 from gradtx.compiler.ir.verifying import verify
 from gradtx.compiler.tracing.families import Findings, merge_equal, nodes_by_family, parameter_families, shared_family
 from gradtx.compiler.tracing.python_calls import PythonCalls
@@ -22,16 +22,16 @@ from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.compiler.tracing.torch_calls import call_result, call_rule
 from gradtx.compiler.tracing.unrolling import split_by_short_axes, unroll
 from gradtx.core.axes import axes_of, full_dims
-from gradtx.core.engine import Exchange, ParamInFlight, State, Step, StepHooks
+from gradtx.core.engine import AllReduce, ParamInFlight, State, Step, StepHooks
 from gradtx.core.entries import EntrySpec
 from gradtx.core.hyperparameters import PlacedHyperparameter
 from gradtx.core.invocation import Invocation, MutationError, Result
 from gradtx.core.limits import MOST_NODES
-from gradtx.core.numbers import HyperparameterValues, Row
 from gradtx.core.numerics import without_autocast
 from gradtx.core.resolving import ResolvedChain
+from gradtx.core.scalars import HyperparameterValues, Row
 from gradtx.core.transform import add_update
-from gradtx.tensors.parameters import FRESH, POSITIONS, ParameterSet, TrackedParam
+from gradtx.tensors.parameters import ParameterSet, Role, Slot, TrackedParam, by_stage
 
 
 def trace(
@@ -39,10 +39,10 @@ def trace(
     parameters: ParameterSet,
     members: list[TrackedParam],
     inputs: Sequence[str],
-    exchange: Exchange | None,
+    all_reduce_totals: AllReduce | None,
 ) -> StepGraph:
     """Trace once for each branch and rank, and again if some need the same kernels, or some shapes their own."""
-    tracer = partial(_Tracer, resolved, parameters, members, inputs, exchange)
+    tracer = partial(_Tracer, resolved, parameters, members, inputs, all_reduce_totals)
     step, findings = tracer().run([shared_family(parameters.shared), *parameter_families(members)])
     nodes, final = nodes_by_family(step), []
     for index in merge_equal(resolved, step, findings):
@@ -82,9 +82,9 @@ class _Tracer(StepHooks):
         parameters: ParameterSet,
         members: list[TrackedParam],
         inputs: Sequence[str],
-        exchange: Exchange | None,
+        all_reduce_totals: AllReduce | None,
     ) -> None:
-        self.resolved, self.inputs, self._exchange = resolved, inputs, exchange
+        self.resolved, self.inputs, self._all_reduce_totals = resolved, inputs, all_reduce_totals
         self.graph, self.findings = Graph(), Findings()
         self.known = StandIns(self.graph, parameters.device)
         self.step = StepGraph(members, [], resolved.group_row.width, resolved.shared_row.width + len(inputs))
@@ -104,7 +104,7 @@ class _Tracer(StepHooks):
             self._enter(SHARED)
             hyperparameters = self._hyperparameters(resolved.shared_row, resolved.shared_hyperparameters)
             inputs = {name: self._number(at, name) for at, name in enumerate(self.inputs, resolved.shared_row.width)}
-            step = Step(self, torch.device("meta"), self._state(), hyperparameters)
+            step = Step(self, torch.device("meta"), by_stage(self._slots()), hyperparameters)
             step.run(resolved, params, inputs)
             self._enter(SHARED)
             self._write(step.shared, step.metrics)
@@ -113,8 +113,11 @@ class _Tracer(StepHooks):
                 assert own.update is not None
                 assert own.present is not None
                 moved = torch.where(own.present, add_update(own.param, own.update), own.param)
-                for kind, target in own.state.get(FRESH, {"param": own.param}).items():
-                    self._store(known.node(target), known.node(moved if kind == "param" else own.update))
+                slots = self._slots()
+                if Slot(Role.UPDATE) in slots:
+                    self._store(known.node(slots[Slot(Role.UPDATE)]), known.node(own.update))
+                else:
+                    self._store(known.node(slots.get(Slot(Role.NEW_PARAM), own.param)), known.node(moved))
                 self._write(own.state, own.metrics)
         return self.step, self.findings
 
@@ -160,26 +163,28 @@ class _Tracer(StepHooks):
             combined = combined + other if operation == "sum" else torch.maximum(combined, other)
         return combined
 
-    def exchange(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
-        exchange, count = self._exchange, len(values)
-        if exchange is None:
+    def all_reduce_totals(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
+        all_reduce_totals, count = self._all_reduce_totals, len(values)
+        if all_reduce_totals is None:
             return values
-        # Ranks have different graphs. Making each exchange wait for the last gives them all one order.
-        previous = [call_result(self.known, call, 0) for call in self.step.exchanges[-1:]]
+        # Ranks have different graphs. Making each all-reduce wait for the last gives them all one order.
+        previous = [call_result(self.known, call, 0) for call in self.step.all_reduces[-1:]]
         args = tuple(map(self.known.node, (*values, *previous)))
         call = kinds.Call(
             torch.float64,
             SHARED,
             args=args,
-            function=lambda given, **_: exchange(operations, given[:count]),
+            function=lambda given, **_: all_reduce_totals(operations, given[:count]),
             inputs=((),) * len(args),
             outputs=((),) * count,
         )
-        self.step.exchanges.append(self.graph.add(call))
+        self.step.all_reduces.append(self.graph.add(call))
         return [call_result(self.known, call, position) for position in range(count)]
 
     def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
         self._enter(family)
+        if invocation.has_blocks:  # They lie in this rank's shard, where a call would see the whole tensor.
+            raise Unfusable(f"has a codec with blocks, in {invocation.stage}, that {reason}")
         if family != SHARED:
             self.findings.whole_tensor_stages.append(invocation.stage)
             # With the members of other ranks, the rule might be traced on sizes that do not fit the stand-in.
@@ -193,17 +198,15 @@ class _Tracer(StepHooks):
         self._enter(index)
         family, add, make = self.step.families[index], self.graph.add, self.known.make
         dims = full_dims(len(family.sizes))
-        specs: dict[str, dict[str, EntrySpec]] = {}
-        for stage, name, spec in family.entries:
-            specs.setdefault(stage, {})[name] = spec
+        slots = self._slots()
         own = ParamInFlight(
             name=str(index),
             route=family.route,
             param=make(add(kinds.Parameter(family.dtype, index, axes_of(dims))), dims),
             update=make(add(kinds.Gradient(family.grad_dtype, index, axes_of(dims))), dims),
             present=make(add(kinds.HasGradient(torch.bool, index))),
-            state=self._state(),
-            specs=specs,
+            state=by_stage(slots),
+            specs=by_stage(dict(family.slots)),
             hyperparameters=self._hyperparameters(
                 self.resolved.group_row, self.resolved.hyperparameters_on(family.route)
             ),
@@ -211,28 +214,27 @@ class _Tracer(StepHooks):
         self._family_of[own] = index
         if any(member.shards for member in self.step.members_of(index)):
             self.known.sharded.add(index)
-        for positions in own.state.get(POSITIONS, {}).values():
-            self.known.positions[index] = self.known.node(positions)
+        if Slot(Role.POSITIONS) in slots:
+            self.known.positions[index] = self.known.node(slots[Slot(Role.POSITIONS)])
         return own
 
-    def _state(self) -> State:
-        state: State = {}
-        for position, entry in enumerate(self.step.families[self.known.family].entries):
-            why_opaque = _why_opaque(entry, self.known.family)
-            dims = () if why_opaque else entry.spec.dims or ()
-            if entry.spec.in_blocks:
-                dims = full_dims(len(self.known.sizes))
-            node = kinds.StateEntry(
-                entry.spec.dtype,
-                self.known.family,
+    def _slots(self) -> dict[Slot, Tensor]:
+        """A stand-in for each of the current family's."""
+        known, slots = self.known, {}
+        for position, (slot, spec) in enumerate(self.step.families[known.family].slots):
+            why_opaque = _why_opaque(slot.name, spec, known.family)
+            dims = () if why_opaque else full_dims(len(known.sizes)) if spec.is_per_block else spec.dims or ()
+            node = (kinds.StateEntry if slot.is_state else kinds.InSlot)(
+                spec.dtype,
+                known.family,
                 axes_of(dims),
                 position=position,
-                name=entry.name,
-                has_blocks=entry.spec.in_blocks,
+                name=slot.name or slot.role.name.lower(),
+                block=spec.block * spec.is_per_block,
                 why_opaque=why_opaque,
             )
-            state.setdefault(entry.stage, {})[entry.name] = self.known.make(self.graph.add(node), dims)
-        return state
+            slots[slot] = known.make(self.graph.add(node), dims)
+        return slots
 
     def _hyperparameters(self, row: Row, hyperparameters: Iterable[PlacedHyperparameter]) -> HyperparameterValues:
         values: HyperparameterValues = {}
@@ -244,15 +246,14 @@ class _Tracer(StepHooks):
 
     def _number(self, position: int, name: str) -> Tensor:
         return self.known.make(
-            self.graph.add(kinds.Number(torch.float64, self.known.family, position=position, name=name))
+            self.graph.add(kinds.GivenScalar(torch.float64, self.known.family, position=position, name=name))
         )
 
     def _write(self, state: State, metrics: dict[str, Tensor]) -> None:
         node, dtype = self.known.node, self._metric_dtype
-        targets = self._state()
-        for stage in (stage for stage in targets if not stage.startswith(FRESH)):
-            for name, old in targets.get(FRESH + stage, targets[stage]).items():
-                self._store(node(old), node(state[stage][name]))
+        slots = self._slots()
+        for slot in (slot for slot in slots if slot.is_state and slot.target in slots):
+            self._store(node(slots[slot.target]), node(state[slot.stage][slot.name]))
         for name, value in metrics.items():
             self._store(self.graph.add(kinds.Metric(dtype, self.known.family, name=name)), node(value).to(dtype))
 
@@ -263,10 +264,11 @@ class _Tracer(StepHooks):
             )
 
 
-def _why_opaque(entry: FamilyEntry, family: int) -> str | None:
-    if entry.spec.dtype not in DTYPES:
-        return f"the state {entry.name!r} of dtype {entry.spec.dtype}, which kernels do not have"
-    if entry.spec.dims is not None:
+def _why_opaque(name: str, spec: EntrySpec, family: int) -> str | None:
+    # Kernels cannot compute in a byte format, so only a codec has a use for one.
+    if spec.dtype not in DTYPES or (spec.dtype in BYTE_FORMATS and not (spec.is_encoded or spec.belongs_to_codec)):
+        return f"the state {name!r} of dtype {spec.dtype}, which kernels do not have"
+    if spec.dims is not None:
         return None
     shape = "has several dimensions" if family == SHARED else "is not made of the parameter's axes, in their order"
-    return f"the state {entry.name!r}, whose shape {shape}"
+    return f"the state {name!r}, whose shape {shape}"

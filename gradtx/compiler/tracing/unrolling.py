@@ -85,9 +85,9 @@ def unroll(step: StepGraph) -> None:
     unroller = _Unroller(step.families)
     for node in step.nodes():
         unroller.add(node)
-    copies = [copy for root in (*step.writes, *step.exchanges) for copy in unroller.copies[root].values()]
+    copies = [copy for root in (*step.writes, *step.all_reduces) for copy in unroller.copies[root].values()]
     step.writes = [copy for copy in copies if isinstance(copy, kinds.Store)]
-    step.exchanges = [copy for copy in copies if isinstance(copy, kinds.Call)]
+    step.all_reduces = [copy for copy in copies if isinstance(copy, kinds.Call)]
 
 
 class _Unroller:
@@ -142,10 +142,10 @@ class _Unroller:
 
 def _part(position: Position, unrolled: dict[int, int], rank: int) -> Part:
     first_kept = min(set(range(rank)) - unrolled.keys())
-    block, offset, stride = 0, 0, 1
+    outer, offset, stride = 0, 0, 1
     for axis, index in position.items():
         if axis < first_kept:
-            block = block * unrolled[axis] + index
+            outer = outer * unrolled[axis] + index
         else:
             offset, stride = offset * unrolled[axis] + index, stride * unrolled[axis]
-    return Part(block, offset, stride)
+    return Part(outer, offset, stride)

@@ -58,9 +58,8 @@ class _AddProduct(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
         pairs = list(zip(arguments[:3], in_dims, strict=False))
-        size = next(each.shape[dim] for each, dim in pairs if dim is not None)  # An eager step has several sizes.
         added, left, right = (
-            each.expand(size, *each.shape) if dim is None else each.movedim(dim, 0) for each, dim in pairs
+            each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0) for each, dim in pairs
         )
         added = added.expand(*left.shape[:-1], right.shape[-1])
         result = torch.baddbmm(*(each.flatten(0, -3) for each in (added, left, right)), **arguments[4])

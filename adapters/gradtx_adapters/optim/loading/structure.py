@@ -1,48 +1,33 @@
-"""Finds damage in a checkpoint: a structure that no optimizer writes, and values that no run reaches."""
+"""Finds damage in the structure of a `state_dict()`: whatever no optimizer writes."""
 
 import json
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradtx.core.codecs import NOISE_COUNT
-from gradtx.tensors.sharding import local
 from gradtx_adapters.optim.checkpoints import FORMAT
 from gradtx_adapters.optim.groups import OWN_KEY, Group
-from gradtx_adapters.optim.refusing import check_values, refusal
+from gradtx_adapters.optim.loading.mismatches import refusal
 
 Test = Callable[[Any], bool]
-_COUNTS = ("step", "calls", "run_length", "times_rounded", NOISE_COUNT)
 
 
-@dataclass
-class Checkpoint:
-    """One whose structure is sound. `is_ours` is false for torch's, which have no header."""
+class Header(NamedTuple):
+    mode: str
+    with_state: int
+    shared: Mapping[str, Mapping[str, Tensor]]
+    description: dict[str, Any]
 
+
+class Parsed(NamedTuple):
     groups: list[Group]
-    state: Mapping[Any, Any]
-    is_ours: bool = False
-    mode: str = "train"
-    with_state: int = 0
-    shared: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
-    description: dict[str, Any] = field(default_factory=lambda: {"stages": [], "keys": {}})
-
-    @property
-    def widened(self) -> list[str]:
-        """The keys of the entries that were stored wider than their stage's codec would."""
-        return list(self.description.get("widened", ()))
-
-    @property
-    def is_distributed(self) -> bool:
-        """Such a checkpoint has names for keys, where an optimizer's own has positions."""
-        return any(isinstance(key, str) for key in self.state)
+    state: Mapping[Any, Mapping[str, Any]]
+    header: Header | None  # Only ours have one.
 
 
-def parsed(state_dict: Any) -> Checkpoint:
+def parsed(state_dict: Any) -> Parsed:
     not_one = "it is not an optimizer's state_dict, which has the keys 'state' and 'param_groups'"
     if not isinstance(state_dict, Mapping) or "param_groups" not in state_dict:
         raise refusal(not_one)
@@ -55,14 +40,14 @@ def parsed(state_dict: Any) -> Checkpoint:
     for key in keys:
         if key in state:
             _expect(state, key, "state", "a dict of named entries", _dict_of(lambda _: True))
-    checkpoint = Checkpoint(groups, state)
+    header = None
     for at in [at for at, group in enumerate(groups) if OWN_KEY in group][:1]:
-        header = _expect(groups[at], OWN_KEY, f"param_groups[{at}]", "a dict", _is(Mapping))
-        checkpoint = Checkpoint(groups, state, True, *_header(header, f"param_groups[{at}][{OWN_KEY!r}]"))
+        given = _expect(groups[at], OWN_KEY, f"param_groups[{at}]", "a dict", _is(Mapping))
+        header = _header(given, f"param_groups[{at}][{OWN_KEY!r}]")
     # Distributed checkpoints drop an empty dict.
-    if "state" not in state_dict and not (checkpoint.is_ours and checkpoint.with_state == 0):
+    if "state" not in state_dict and not (header and header.with_state == 0):
         raise refusal(not_one)
-    return checkpoint
+    return Parsed(groups, state, header)
 
 
 def _group(group: Mapping[Any, Any], path: str) -> Group:
@@ -79,7 +64,7 @@ def _group(group: Mapping[Any, Any], path: str) -> Group:
     return {"params": [], **group}
 
 
-def _header(header: Mapping[str, Any], path: str) -> tuple[str, int, Any, dict[str, Any]]:
+def _header(header: Mapping[str, Any], path: str) -> Header:
     if (version := _expect(header, "format", path, "a count", _is_count)) != FORMAT:
         raise refusal(f"it has format {version}, and this gradtx reads format {FORMAT}. Upgrade gradtx")
     mode = _expect(header, "mode", path, "'train' or 'eval'", lambda x: isinstance(x, str) and x in ("train", "eval"))
@@ -99,7 +84,7 @@ def _header(header: Mapping[str, Any], path: str) -> tuple[str, int, Any, dict[s
     for key, (kind, test) in _LATER_KEYS.items():
         if key in description:
             _expect(description, key, path, kind, test)
-    return mode, with_state, shared, description
+    return Header(mode, with_state, shared, description)
 
 
 def _expect(holder: Mapping[Any, Any], key: Any, path: str | None, kind: str, test: Test) -> Any:
@@ -135,47 +120,22 @@ def _record_of(**tests: Test) -> Test:
 
 _NUMBERS = _dict_of(_is(int, float))
 _SKIP = _record_of(step=_is_count, guard=_is(str), values=_NUMBERS, parameters=_NUMBERS)
+_FINITE = _list_of(lambda value: _is(float)(value) and math.isfinite(value))
+_ENCODED = _record_of(
+    branch=_list_of(_is(str)),
+    key=_is(str),
+    shapes=_list_of(_list_of(_is_count)),
+    dtype=_is(str),
+    codec=_record_of(block=_is_count, codes=_FINITE, extras=_dict_of(_FINITE)),
+)
 # The first checkpoints of format 1 lack these.
 _LATER_KEYS = {
     "int8": ("a count", _is_count),
     "entries": ("a list of names", _list_of(_is(str))),
-    "widened": ("a list of names", _list_of(_is(str))),
+    "rounding": ("a list of names", _list_of(_is(str))),
+    "encoded": ("a list of encoded entries", _list_of(_ENCODED)),
     "behind": ("a dict of dicts of counts", _dict_of(_dict_of(_is_count))),
     "foreign": ("a list of names", _list_of(_is(str))),
     "defaults": ("a dict of lists of numbers", _dict_of(_list_of(_is(int, float)))),
     "run": ("a record of skips", _record_of(steps=_is_count, skips=_is_count, latest=_list_of(_SKIP))),
 }
-
-
-def check_shared_entry(entry: Tensor, fresh: Tensor, description: str) -> None:
-    check_values(entry, description, fresh.device)
-    if entry.is_floating_point() != fresh.is_floating_point() or entry.is_complex() != fresh.is_complex():
-        raise refusal(f"{description} is {entry.dtype} in it, but {fresh.dtype} here")
-
-
-def check_plausible(entries: Iterable[tuple[str, str, Tensor, Callable[[], Tensor]]]) -> None:
-    """Refuse a negative count, and warn of state that is not finite, unless the entry starts out so.
-
-    Each comes with its name, its description, and a function that gives its initial value.
-    """
-    ruined = []
-    for name, description, entry, initial in entries:
-        if (values := local(entry)).is_meta or not values.numel():
-            continue
-        is_count = not values.ndim and not values.is_complex() and (name in _COUNTS or name.endswith("_count"))
-        if is_count and not values >= 0 and initial() >= 0:
-            raise refusal(f"it is damaged: {description} is a count, but is {values.item()}")
-        if not _is_finite(values) and _is_finite(local(initial())):
-            ruined.append(description)
-    if ruined:
-        warnings.warn(
-            f"The checkpoint has NaN or infinity in {', '.join(ruined[:3])}{' and more' * (len(ruined) > 3)}, which "
-            "will spread to the weights. Load an earlier one, or delete those parameters' state.",
-            stacklevel=2,
-        )
-
-
-def _is_finite(values: Tensor) -> bool:
-    """With no temporary of the tensor's size."""
-    can_tell = values.is_floating_point() and values.itemsize > 1
-    return not can_tell or bool(torch.stack(torch.aminmax(values)).isfinite().all())

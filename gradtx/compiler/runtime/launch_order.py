@@ -15,7 +15,7 @@ from gradtx.compiler.runtime.torch_calls import TorchCalls
 from gradtx.tensors.collectives import Collectives
 
 
-class Script:
+class LaunchOrder:
     """The actions that only read, and then those from the first write on."""
 
     def __init__(self, calls: TorchCalls, launches: Launches, collectives: Collectives) -> None:
@@ -48,7 +48,7 @@ class Script:
         self._fold(each, None)
         for call in each.calls:
             if not call.stage:
-                self._actions.append(partial(self._calls.exchange, call))
+                self._actions.append(partial(self._calls.all_reduce_totals, call))
             own = [bucket for bucket in buckets if call.stage and bucket.family == call.family]
             starts: list[list[Launch]] = [[partial(self._calls.start, call, bucket)] for bucket in own]
             finishes: list[list[Launch]] = [[partial(self._calls.finish, call, bucket)] for bucket in own]
@@ -95,9 +95,11 @@ class Script:
         return family in kernel.bodies and not self._plan.late.isdisjoint(kernel.bodies[family].loads)
 
     def _allocate(self, each: Round, buckets: list[Bucket]) -> None:
-        temporaries = {family: self._calls.temporaries(each, family) for family in {each.family for each in buckets}}
-        if needing := [bucket for bucket in buckets if temporaries[bucket.family]]:
-            self._actions += [partial(self._calls.allocate, temporaries[bucket.family], bucket) for bucket in needing]
+        intermediates = {
+            family: self._calls.intermediates(each, family) for family in {each.family for each in buckets}
+        }
+        if needing := [bucket for bucket in buckets if intermediates[bucket.family]]:
+            self._actions += [partial(self._calls.allocate, intermediates[bucket.family], bucket) for bucket in needing]
             self._actions.append(self._workspace.send)
 
     def _launch(self, work: Kernel | Round, bucket: Bucket | None) -> None:
@@ -130,9 +132,9 @@ def _overlapped(buckets: list[Bucket], starts: list[list[Launch]], rests: list[l
     """A bucket that has to travel starts before the one in front of it is computed."""
     actions: list[Launch] = []
     for position, rest in enumerate(rests):
-        if position == 0 or not buckets[position].team.mesh:
+        if position == 0 or not buckets[position].rank_group.mesh:
             actions += starts[position]
-        if position + 1 < len(buckets) and buckets[position + 1].team.mesh:
+        if position + 1 < len(buckets) and buckets[position + 1].rank_group.mesh:
             actions += starts[position + 1]
         actions += rest
     return actions

@@ -34,14 +34,14 @@ _HARMLESS = {
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "numpy", "__dlpack__", "__cuda_array_interface__"}
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     read: set[int]
     outputs: dict[Key, Form]
 
 
-def rehearse(
+def dry_run(
     run: Callable[[dict[int, Tensor]], dict[Key, Tensor]], forms: Mapping[int, Form], device: torch.device
-) -> Rehearsal | None:
+) -> DryRun | None:
     """None if the rule needs real values."""
     try:
         with torch_internals.fake_tensors():
@@ -55,7 +55,7 @@ def rehearse(
     if reads.has_failed:  # The rule caught it, and took another path than it will.
         return None
     used = reads.used | set(map(id, outputs.values()))
-    return Rehearsal(
+    return DryRun(
         {key for key, argument in arguments.items() if id(argument) in used},
         {key: (tuple(output.shape), output.dtype) for key, output in outputs.items()},
     )

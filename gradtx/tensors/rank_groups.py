@@ -23,12 +23,12 @@ class Hop(NamedTuple):
     mesh_dim: int | None  # None if its ranks hold the same data.
 
 
-class Team(NamedTuple):
+class RankGroup(NamedTuple):
     hops: tuple[Hop, ...]
 
     @classmethod
-    def of(cls, shards: Shards | None, local_axes: Axes, replicas: dist.ProcessGroup | None) -> "Team":
-        """Ranks that hold different slices along `local_axes` are in different teams."""
+    def of(cls, shards: Shards | None, local_axes: Axes, replicas: dist.ProcessGroup | None) -> "RankGroup":
+        """Ranks that hold different slices along `local_axes` are in different groups."""
         if shards is None:
             groups = [(replicas, None)] if replicas else []
         else:
@@ -44,7 +44,7 @@ class Team(NamedTuple):
     @property
     def position(self) -> int:
         """This rank's, with the last hop's coordinate running fastest."""
-        return sum(hop.coordinate * Team(self.hops[at:]).size for at, hop in enumerate(self.hops, 1))
+        return sum(hop.coordinate * RankGroup(self.hops[at:]).size for at, hop in enumerate(self.hops, 1))
 
     @property
     def mesh(self) -> dict[int, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The list of numbers that an optimizer's step takes, and where each hyperparameter stands in it.
+"""The list of scalars that an optimizer's step takes, and where each hyperparameter stands in it.
 
 It has a row for each param group, then a row for the rules that run once, and then the inputs. A group takes one branch
 of a partition, so all branches use the same places of a row. That is what lets equal branches share their kernels.
@@ -29,17 +29,17 @@ class Row:
         return start
 
     def values(
-        self, hyperparameters: Iterable[PlacedHyperparameter], numbers: Sequence[Scalar], device: torch.device
+        self, hyperparameters: Iterable[PlacedHyperparameter], scalars: Sequence[Scalar], device: torch.device
     ) -> HyperparameterValues:
-        """The scalars of these hyperparameters, from a row's numbers."""
+        """The scalars of these hyperparameters, from a row's scalars."""
         return {
-            each.full_name: tuple(wide_scalar(numbers[position], device) for position in self.positions[each.full_name])
+            each.full_name: tuple(wide_scalar(scalars[position], device) for position in self.positions[each.full_name])
             for each in hyperparameters
         }
 
-    def put(self, numbers: list[Scalar], hyperparameter: PlacedHyperparameter, scalars: Sequence[Scalar]) -> None:
+    def put(self, scalars: list[Scalar], hyperparameter: PlacedHyperparameter, values: Sequence[Scalar]) -> None:
         positions = self.positions[hyperparameter.full_name]
-        numbers[positions.start : positions.stop] = scalars
+        scalars[positions.start : positions.stop] = values
 
 
 def group_row(steps: Steps) -> Row:

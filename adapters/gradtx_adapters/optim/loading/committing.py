@@ -1,52 +1,41 @@
-"""What was read from a checkpoint, and putting it in place."""
+"""The last step of a load: putting what has passed every check in place."""
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradtx.core.engine import State
+from gradtx.core.entries import EntrySpec
+from gradtx.tensors.sharding import is_dtensor
+from gradtx_adapters.optim.entries import fitted
 from gradtx_adapters.optim.groups import Group
-from gradtx_adapters.optim.saved_state import SavedEntry
+from gradtx_adapters.optim.loading.mismatches import LoadReport
 
 
-@dataclass(frozen=True)
-class LoadReport:
-    """What `load_state_dict(strict=False)` did. It prints as a summary.
+class LoadedEntry(NamedTuple):
+    tensor: Tensor
+    spec: EntrySpec
+    name: str  # The parameter's.
+    param: Tensor
+    strides: tuple[int, ...]  # Those of the initial entry, so that a resumed run rounds as an unbroken one.
 
-    Each item is `<owner>: <what>`, such as "head.weight: scale_by_adam.exp_avg", "shared: skip_on_spike.loss_history"
-    or "group 0: lr".
-
-    Attributes:
-        kept: Taken from the checkpoint.
-        started: Not in it, or of no use, and so as in a new optimizer.
-        dropped: In it, and not loaded.
-    """
-
-    kept: list[str] = field(default_factory=list)
-    started: list[str] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        lines = []
-        for verb, items in vars(self).items():
-            owners: dict[str, list[str]] = {}
-            for owner, _, what in (item.partition(": ") for item in items):
-                owners.setdefault(what, []).append(owner)
-            shown = [
-                f"{what} ({each[0]}{f' and {len(each) - 1} more' * (len(each) > 1)})" for what, each in owners.items()
-            ]
-            lines.append(f"{verb.capitalize()}: {', '.join(shown) or 'nothing'}")
-        return "\n".join(lines)
+    def copy(self) -> Tensor:
+        source, param = self.tensor.detach(), self.param
+        if not is_dtensor(source) and not is_dtensor(param):
+            fresh = torch.empty_strided(source.shape, self.strides, dtype=self.spec.dtype, device=param.device)
+            return fresh.copy_(source)
+        return fitted(source, self.spec, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
 
 
 @dataclass
 class Loaded:
     mode: str
-    report: LoadReport = field(default_factory=LoadReport)
+    report: LoadReport
     groups: list[Group] = field(default_factory=list)  # Without their parameters.
-    state: dict[Tensor, dict[str, SavedEntry]] = field(default_factory=dict)
+    state: dict[Tensor, dict[str, LoadedEntry]] = field(default_factory=dict)
     foreign: dict[Tensor, dict[str, Any]] = field(default_factory=dict)  # What wrappers keep beside the entries.
     shared: State = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)  # For the record of skips.
@@ -78,7 +67,7 @@ class Loaded:
             state[param] |= copies[param]
 
 
-def _is_held(current: object, saved: SavedEntry) -> bool:
+def _is_held(current: object, saved: LoadedEntry) -> bool:
     return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.param.device)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradtx.core.placing import PlacedStage
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.groups import Group
-from gradtx_adapters.optim.refusing import misfit, refusal
+from gradtx_adapters.optim.loading.mismatches import Mismatches, refusal
 
 # What DDP, torch.compile and activation checkpointing add to a parameter's name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")
@@ -28,11 +28,11 @@ class Match(NamedTuple):
     is_regrouped: bool = False  # The saved one had other parameters too, or lacked some.
 
 
-def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[Match]:
+def match_groups(groups: list[Group], saved: list[Group], mismatches: Mismatches) -> list[Match]:
     """By name, or else by position."""
     names, saved_names = param_groups.given_names(groups), param_groups.given_names(saved)
     if not names or not saved_names:
-        return _by_position(groups, saved, strict)
+        return _by_position(groups, saved, mismatches)
     is_exact = set(names) == set(saved_names)
 
     def bare(group: Group) -> list[str]:
@@ -41,9 +41,9 @@ def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[
     ours, theirs = ({name for group in each for name in bare(group)} for each in (groups, saved))
     if len(ours) != len(names) or len(theirs) != len(saved_names):
         raise refusal("two of its 'param_names', or of this optimizer's, are the same")
-    if strict and ours != theirs:
+    if ours != theirs:
         only_theirs, only_ours = sorted(theirs - ours), sorted(ours - theirs)
-        raise misfit(f"only it has the parameters {only_theirs}, and only this optimizer has {only_ours}")
+        mismatches.misfit(f"only it has the parameters {only_theirs}, and only this optimizer has {only_ours}")
     sources, as_saved = {}, dict(zip((name for group in saved for name in bare(group)), saved_names, strict=True))
     for at, group in enumerate(saved):
         # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
@@ -57,18 +57,20 @@ def match_groups(groups: list[Group], saved: list[Group], strict: bool) -> list[
         counts = Counter(each.group for each in found if each)
         source = counts.most_common(1)[0][0] if counts else None
         is_regrouped = source is not None and set(bare(saved[source])) != set(bare(group))
-        if strict and is_regrouped:
-            raise misfit(f"it has no param group of just the parameters {bare(group)}")
+        if is_regrouped:
+            mismatches.misfit(f"it has no param group of just the parameters {bare(group)}")
         matches.append(Match(source, found, is_regrouped))
     return matches
 
 
-def _by_position(groups: list[Group], saved: list[Group], strict: bool) -> list[Match]:
+def _by_position(groups: list[Group], saved: list[Group], mismatches: Mismatches) -> list[Match]:
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved))
     if [size for size in sizes if size] == [size for size in saved_sizes if size] and sizes != saved_sizes:
         filled = iter([at for at, size in enumerate(saved_sizes) if size])
         places = [next(filled) if size else None for size in sizes]
-    elif sizes == saved_sizes or (not strict and all(a == b for a, b in zip(sizes, saved_sizes, strict=False))):
+    elif sizes == saved_sizes or (
+        mismatches.allows_misfits and all(a == b for a, b in zip(sizes, saved_sizes, strict=False))
+    ):
         places = [at if at < len(saved) else None for at in range(len(groups))]
     else:
         raise refusal(
