@@ -46,8 +46,7 @@ def _run_scalars(kernel: ScalarKernel, workspace: Workspace, evaluators: dict[in
         value_of = evaluator.run({node: workspace.member_scalars(node) for node in evaluator.loads})
         for target, value in body.stores:
             if isinstance(target.whole, External):
-                targets = [workspace.read(target, member) for member in members]
-                copy_each(targets, value_of(value).expand(len(members)).unbind())
+                copy_each(workspace.read_each(target, members, ()), value_of(value).expand(len(members)).unbind())
             else:
                 workspace.scalars[target].copy_(value_of(value))
         for node, value in body.reductions:

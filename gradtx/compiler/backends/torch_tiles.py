@@ -41,17 +41,28 @@ class Buffers:
                 self._kept[dtype, number] = kept
         return kept[:size].view(shape)
 
+    def of_shape(self, shape: Shape) -> Callable[[torch.dtype, int], Tensor]:
+        return cache(partial(self.take, shape=shape))
+
 
 class _Slice:
     """Some elements of one member, or all those of a stack. It serves an `Evaluator`."""
 
-    def __init__(self, axes: Axes, extent: Shape, ranges: tuple[range, ...], count: int, buffers: Buffers) -> None:
-        self._axes, self._extent, self._ranges, self._device = axes, extent, ranges, buffers.device
+    def __init__(
+        self,
+        axes: Axes,
+        extent: Shape,
+        ranges: tuple[range, ...],
+        count: int,
+        buffers: Callable[[Shape], Callable[[torch.dtype, int], Tensor]],
+        device: torch.device,
+    ) -> None:
+        self._axes, self._extent, self._ranges, self._device = axes, extent, ranges, device
         self.shape = (count, *map(len, ranges))
         self._is_whole = self.shape[1:] == extent
         # A row, as blocks divide it, is one index of the first axis. A member with one axis is one row.
         self._rows = self.shape if len(axes) == 1 else (count, self.shape[1], math.prod(self.shape[2:]))
-        self.buffer: Callable[[torch.dtype, int], Tensor] = cache(partial(buffers.take, shape=self.shape))
+        self.buffer = buffers(self.shape)
 
     def of(self, node: Node, operand: Tensor) -> Tensor:
         """This slice's part of an operand."""
@@ -60,8 +71,10 @@ class _Slice:
         if node.is_per_block:
             start, stop, size = self._ranges[0].start, self._ranges[0].stop, node.block_size
             return operand[:, start:stop] if len(self._axes) > 1 else operand[:, start // size : -(-stop // size)]
-        along = zip(self._axes, self._ranges, strict=True)
-        return operand[:, *(slice(own.start, own.stop) if axis in node.axes else slice(None) for axis, own in along)]
+        for dim, (axis, own, size) in enumerate(zip(self._axes, self._ranges, self._extent, strict=True), 1):
+            if axis in node.axes and len(own) < size:
+                operand = operand.narrow(dim, own.start, len(own))
+        return operand
 
     def load(self, node: Node, operand: Tensor) -> Tensor:
         part = self.of(node, operand)
@@ -138,11 +151,12 @@ class TileRunner:
         kept = {each for each in body.stores if each[0] in body.loads and evaluator.source_of(each[1]) is each[0]}
         stores = [each for each in body.stores if each not in kept]
         operands = {node: self._gathered(node, extent, members, scalars) for node in evaluator.loads}
-        targets = {target: [self._read(target, extent, member) for member in members] for target, _ in stores}
+        targets = {target: self._read(target, extent, members) for target, _ in stores}
         overwritten = targets.keys() & operands.keys()
         totals = {node: self._start(node, extent, len(members)) for node, _ in body.reductions}
+        buffers = cache(self._buffers.of_shape)
         for ranges in _slices(extent, body.block_sizes):
-            part = _Slice(self._axes, extent, ranges, len(members), self._buffers)
+            part = _Slice(self._axes, extent, ranges, len(members), buffers, self._workspace.device)
             value_of = evaluator.run({node: part.load(node, operand) for node, operand in operands.items()}, part)
             for node, value in body.reductions:
                 dims = [dim for dim, axis in enumerate(self._axes, 1) if axis not in node.axes]
@@ -159,11 +173,11 @@ class TileRunner:
                 else:
                     copy_each(targets[target], part.as_stored(target, result).split(1))
         for node, total in totals.items():
-            copy_each([self._read(node, extent, member) for member in members], total.split(1))
+            copy_each(self._read(node, extent, members), total.split(1))
 
     def _gathered(self, node: Node, extent: Shape, members: list[int], scalars: Callable[[Node], Tensor]) -> Tensor:
-        if node.axes or is_indirect(node):
-            parts = [self._read(node, extent, member) for member in members]
+        if is_indirect(node):
+            parts = self._read(node, extent, members)
         elif node.family == SHARED or members == list(range(members[0], members[-1] + 1)):
             own = scalars(node) if node.family == SHARED else scalars(node)[members[0] : members[-1] + 1]
             return own.view(-1, *[1] * len(extent))
@@ -171,9 +185,12 @@ class TileRunner:
             parts = [scalars(node)[member].view(1, *[1] * len(extent)) for member in members]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _read(self, node: Node, extent: Shape, member: int) -> Tensor:
-        operand = self._workspace.read(node, member)
-        return operand[None] if node.is_per_block else operand.view(1, *self._shape(node, extent))
+    def _read(self, node: Node, extent: Shape, members: list[int]) -> list[Tensor]:
+        workspace = self._workspace
+        shape = (1, *(workspace.shape(node, members[0]) if node.is_per_block else self._shape(node, extent)))
+        if is_indirect(node):
+            return workspace.read_each(node, members, shape)
+        return [workspace.scalars[node][member].view(shape) for member in members]
 
     def _start(self, node: Reduction, extent: Shape, count: int) -> Tensor:
         shape, device = (count, *self._shape(node, extent)), self._workspace.device

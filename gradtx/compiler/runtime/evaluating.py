@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,6 +39,8 @@ class Evaluator:
         self, body: Body, device: torch.device, full: Collection[Node] = (), gates: Mapping[Node, bool] | None = None
     ) -> None:
         self._same_as, arguments = _simplified(body, dict(gates or {}))
+        self._clamps = _clamps(arguments)
+        arguments |= {node: arguments[node][2:] for node in self._clamps}
         results = [self._same_as.get(value, value) for _, value in (*body.stores, *body.reductions)]
         needed = set(reachable(results, lambda node: arguments.get(node, ())))
         self.loads = [node for node in body.loads if node in needed]
@@ -99,7 +102,7 @@ class Evaluator:
                 buffers[node] = free[node.dtype].pop() if free[node.dtype] else made[node.dtype] - 1
             for each in (each for each in ending if each not in args):
                 free[each.dtype].append(buffers[each])
-            function = OPERATIONS[node.op].torch if isinstance(node, Elementwise) else None
+            function = self._clamps.get(node) or (OPERATIONS[node.op].torch if isinstance(node, Elementwise) else None)
             instructions.append(_Instruction(node, args, function, buffers.get(node)))
         return instructions
 
@@ -122,6 +125,18 @@ def _simplified(body: Body, gates: dict[Node, bool]) -> tuple[dict[Node, Node], 
         else:
             arguments[node] = args
     return same_as, arguments
+
+
+def _clamps(arguments: dict[Node, tuple[Node, ...]]) -> dict[Node, Callable[..., Tensor]]:
+    """The selections that bound a value by a constant. As one operation they take a fifth of the time."""
+    found: dict[Node, Callable[..., Tensor]] = {}
+    for node, (condition, bound, value) in (each for each in arguments.items() if each[0].applies(Op.WHERE)):
+        # Of two zeros, `clamp` may take the other.
+        if condition.applies(Op.LT) and isinstance(bound, Constant) and abs(bound.value) > 0:
+            sides: dict[object, str] = {(value, bound): "min", (bound, value): "max"}
+            if (pair := arguments.get(condition)) in sides:
+                found[node] = partial(torch.clamp, **{sides[pair]: bound.value})
+    return found
 
 
 def _constant(node: Constant, device: torch.device) -> Tensor:

@@ -32,6 +32,7 @@ from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.planner import Plan, bodies
 from gradtx.core.axes import Axes, Shape
 from gradtx.core.blocks import shape_of_blocks
+from gradtx.tensors.memory import contiguous_strides
 
 
 @dataclass
@@ -212,7 +213,7 @@ class Workspace:
         if isinstance(node, GivenScalar):
             return self.given_scalars[node.position :][self._row_starts[node.family]]
         if isinstance(node.whole, External):
-            return torch.stack([self.read(node, member) for member in range(len(self.extents[node.family]))])
+            return torch.stack(self.read_each(node, range(len(self.extents[node.family])), ()))
         return self.scalars[node]
 
     def read(self, node: Node, member: int) -> Tensor:
@@ -224,10 +225,15 @@ class Workspace:
             return self.given_scalars[self.row * self.geometry[node.family].groups[member] + node.position]
         if not is_indirect(node):
             return self.scalars[node][member]
-        tensor, (outer, offset, stride) = self.tensors[node.whole][member], node.part
-        shape = self.shape(node, member)
-        start = int(tensor.storage_offset()) + outer * math.prod(shape) * stride + offset
-        return tensor.as_strided((math.prod(shape),), (stride,), start).view(shape)
+        return self.read_each(node, [member], self.shape(node, member))[0]
+
+    def read_each(self, node: Node, members: Iterable[int], shape: Shape) -> list[Tensor]:
+        """The same for several members of one size, in any shape that has it. The operand must have addresses."""
+        tensors, (outer, offset, stride) = self.tensors[node.whole], node.part
+        strides = [each * stride for each in contiguous_strides(shape)]
+        start, is_shared = outer * math.prod(shape) * stride + offset, node.family == SHARED
+        own = (tensors[0 if is_shared else member] for member in members)
+        return [each.as_strided(shape, strides, each.storage_offset() + start) for each in own]
 
     def _allocate(self) -> None:
         reductions = [node for node in self.nodes if isinstance(node, Reduction)]
