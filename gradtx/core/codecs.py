@@ -172,7 +172,8 @@ def first_count(*names: str) -> int:
 
 def rounding_noise(value: Tensor, count: Tensor, salt: int = 0) -> Tensor:
     """A whole number from 0 to 65,535 for each element."""
-    mixed = (element_index(value).int() + ((count >> _KEY_SHIFT) + 1).int()) * 0x2C9277B5
-    start = ((mixed ^ (mixed >> 15)) * 0x5F356495) >> 16
+    mixed = (element_index(value).int() + 1) * 0x2C9277B5
+    # The key chooses the last, odd multiplier, so that all of a kernel's entries share the work before it.
+    start = ((mixed ^ (mixed >> 15)) * (2 * (count >> _KEY_SHIFT) + 0x5F356495).int()) >> 16
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.
     return (start + ((count * 40503 + salt * 27145) & 0xFFFF).int()) & 0xFFFF

@@ -11,7 +11,7 @@ MOST_BLOCK = 16_384  # Elements in a codec's block. Kernels keep one on the stac
 MOST_ITERATIONS = 1_000
 MOST_FACTOR_SIZE = 100_000  # The side of a preconditioner, which then takes 40 GB.
 MOST_FUSED_OPERATIONS = 10_000  # Of one rule. One with more runs through torch, since it would take minutes to build.
-MOST_NODES = 100_000  # For one parameter, in the whole chain. With more, the step is eager.
+MOST_NODES = 100_000  # For one parameter, in the whole chain. With more, the step is interpreted.
 MOST_CONFIG_VALUES, MOST_CONFIG_DEPTH = 200_000, 150
 MOST_STEPS = 10**15  # Counts are exact in float64 up to here.
 

@@ -1,6 +1,6 @@
 """The check that stands between users' tensors and kernels that work on raw addresses, in plain Python.
 
-`native_check.py` does the same in C++. This one serves small models, eager steps and machines with no compiler.
+`native_check.py` does the same in C++. This one serves small models, the interpreter and machines with no compiler.
 """
 
 import bisect

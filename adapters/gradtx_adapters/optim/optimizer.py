@@ -57,8 +57,8 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         params: Tensors, named tensors or param groups.
         tx: The chain, or a config of it.
-        compile: `None` compiles where it can, and otherwise warns once and runs eagerly. `True` raises instead if a
-            back end is missing or fails. `False` is eager.
+        compile: `None` builds kernels where it can, and otherwise warns once and runs torch operations. `True` raises
+            instead if a back end is missing or fails. `False` calls each rule's Python at every step, for debugging.
         kahan: Unless `False`, 16-bit parameters get `kahan()` at the end of the chain.
         replica_group: The ranks that hold the same parameters, over which inputs such as the loss are averaged.
             `None` is all ranks, or the mesh of DTensors. `False` is this rank alone. A group that is given here also

@@ -17,7 +17,7 @@ from gradtx.core.describing import encoded_form
 from gradtx.core.migration import was_narrowed_by_shape
 from gradtx.core.numerics import working_dtype
 from gradtx.core.tree import as_real
-from gradtx.transforms import formats
+from gradtx.transforms import formats, precision
 from gradtx_adapters.optim.entries import kept_by
 from gradtx_adapters.optim.fingerprints import fingerprint, is_same, stores_numbers
 from gradtx_adapters.optim.loading.checkpoint import SavedEntry, Target
@@ -94,7 +94,7 @@ class CodecRecognizer:
         own_codecs = [
             each for each in (kept_by(own.placed, target.kept)[1].codec_of(own.name), own.placed.stage.codec) if each
         ]
-        shipped = [formats.BFLOAT16, formats.INT8_FRACTION if own.placed.stage.remainders else formats.INT8]
+        shipped = [*precision.CODECS.values(), *[formats.INT8_FRACTION] * bool(own.placed.stage.remainders)]
         candidates = [
             each
             for each in (*own_codecs, *shipped)
