@@ -177,6 +177,7 @@ def test_log_metrics_writes_to_tensorboard_or_a_function_and_tells_each_skip_onc
         opt.log_metrics("runs/")
 
 
+@pytest.mark.exhaustive
 def test_plot_marks_the_skips_and_lights_up_the_layer_at_fault():
     run, history = Run(gx.chain(gx.record("grad"), gx.skip_on_spike(8), gx.adamw()), PARAMS, False), []
     for step in range(1, 21):
@@ -195,6 +196,7 @@ def test_plot_marks_the_skips_and_lights_up_the_layer_at_fault():
         gx.plot_run([{"accuracy": 1.0}])
 
 
+@pytest.mark.exhaustive
 def test_plot_run_reads_a_loggers_rows_with_gaps():
     figure = gx.plot_run([{"train/loss": 2.0}, {"train/loss": None}, {"train/loss": 1.0}])
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 2], [3, 1]]

@@ -56,7 +56,7 @@ FAULTS = {
     "axes that its family lacks": lambda step: setattr(first(step, nodes.Gradient), "axes", (0, 5)),
     "should have 2 arguments": lambda step: setattr(node := first(step, nodes.Store), "args", node.args[:1]),
     "comes before its arguments": lambda step: setattr(first(step, nodes.Store), "id", 0),
-    "outside its row": lambda step: setattr(first(step, nodes.Number, False), "position", 99),
+    "outside its row": lambda step: setattr(first(step, nodes.GivenScalar, False), "position", 99),
     "does not reduce": lambda step: setattr(first(step, nodes.Reduce, False), "domain", ()),
     "computes with an opaque": lambda step: setattr(first(step, nodes.Gradient), "why_opaque", "it"),
     "writes what is only read": lambda step: setattr(

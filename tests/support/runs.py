@@ -120,3 +120,19 @@ def transformed(tx, grads, compile, dtype=None):
     grads = grads if isinstance(grads, dict) else {"p": grads}
     zeros = {name: torch.zeros_like(torch.as_tensor(grad, dtype=dtype)) for name, grad in grads.items()}
     return Run(tx, zeros, compile).step(grads)
+
+
+def side_by_side(tx, make_peer, compile, seed=0, shapes=SHAPES, steps=8, gaps=True, atol=1e-5):
+    run = Run(tx, random_tree(seed, shapes=shapes), compile)
+    theirs = {name: param.requires_grad_() for name, param in random_tree(seed, shapes=shapes).items()}
+    peer = make_peer(list(theirs.values()))
+    getattr(peer, "train", lambda: None)()
+    for step in range(steps):
+        grads = random_tree(seed + step + 1, shapes=shapes, scale=10.0 ** (step % 3 - 1))
+        for position, (name, param) in enumerate(theirs.items()):
+            grads[name] = None if gaps and (step + position) % 4 == 3 else grads[name]
+            param.grad = None if grads[name] is None else grads[name].clone()
+        run.step(grads)
+        peer.step()
+        assert_close(run.params, theirs, atol=atol)
+    return run, peer, theirs

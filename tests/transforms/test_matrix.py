@@ -23,9 +23,9 @@ from tests.support.runs import (
     exhaustive,
     random_tree,
     saved_and_loaded,
+    side_by_side,
     transformed,
 )
-from tests.transforms.test_peers import side_by_side
 
 BFLOAT16 = {"rtol": 0, "atol": 0.04}
 SQUARES = {"first": (6, 6), "second": (6, 6), "cube": (4, 4, 4), "bias": (5,)}

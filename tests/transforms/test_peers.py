@@ -8,29 +8,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 import gradtx as gx
-from tests.support.runs import SHAPES, Run, assert_close, random_tree, transformed
+from tests.support.runs import Run, assert_close, random_tree, side_by_side, transformed
 
 rates = st.floats(1e-4, 0.05)
 decays = st.sampled_from([0.0, 0.01, 0.3])
 betas = st.tuples(st.floats(0.01, 0.95), st.floats(0.5, 0.999))
 seeds = st.integers(0, 1000)
 few = settings(max_examples=8)
-
-
-def side_by_side(tx, make_peer, compile, seed=0, shapes=SHAPES, steps=8, gaps=True, atol=1e-5):
-    run = Run(tx, random_tree(seed, shapes=shapes), compile)
-    theirs = {name: param.requires_grad_() for name, param in random_tree(seed, shapes=shapes).items()}
-    peer = make_peer(list(theirs.values()))
-    getattr(peer, "train", lambda: None)()
-    for step in range(steps):
-        grads = random_tree(seed + step + 1, shapes=shapes, scale=10.0 ** (step % 3 - 1))
-        for position, (name, param) in enumerate(theirs.items()):
-            grads[name] = None if gaps and (step + position) % 4 == 3 else grads[name]
-            param.grad = None if grads[name] is None else grads[name].clone()
-        run.step(grads)
-        peer.step()
-        assert_close(run.params, theirs, atol=atol)
-    return run, peer, theirs
 
 
 @pytest.mark.parametrize("adjust", [None, "match_rms_adamw"])
