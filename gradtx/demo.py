@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 import gradtx as gx
+from gradtx.core import devices
 
 CONTEXT, BATCH, WIDTH, LR = 32, 16, 48, 3e-3
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = devices.fastest()
 
 OPTIMIZERS = {
     "AdamW": gx.adamw(LR),

@@ -56,7 +56,8 @@ def named_arguments(operation: object, args: Sequence[Any], kwargs: dict[str, An
 
 def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """On a GPU it takes one launch for many tensors."""
-    _attribute(torch, "_foreach_copy_")(list(targets), list(values))
+    if targets:
+        _attribute(torch, "_foreach_copy_")(list(targets), list(values))
 
 
 def version(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gradtx.execution import inspecting
+from tests.support import runs
 from tests.support.planning import without_kernels
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +22,7 @@ NEED_MORE_PACKAGES = {
         "transforms/test_peers.py",
     )
 }
+ON_THE_SIMULATOR_ALONE = ROOT / "tests" / "accelerator"
 
 os.environ.setdefault("GRADTX_CACHE_DIR", str(ROOT / ".kernel_cache"))
 os.environ["GRADTX_STRICT"] = "1"
@@ -52,7 +54,22 @@ with contextlib.suppress(ImportError):  # The CUDA tests do without it.
             yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sim", action="store_true", help="put the parameters of each `Run` on a simulated accelerator")
+
+
+def pytest_configure(config):
+    if config.option.sim:
+        from tests.support import sim
+
+        runs.DEVICE = sim.DEVICES[0]
+        config.add_cleanup((patch := sim.with_kernels()).stop)
+        patch.start()
+
+
 def pytest_ignore_collect(collection_path, config):
+    if collection_path == ON_THE_SIMULATOR_ALONE and not config.option.sim:
+        return True
     return (collection_path in NEED_MORE_PACKAGES and config.option.markexpr.startswith("not exhaustive")) or None
 
 

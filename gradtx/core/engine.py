@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradtx.core import reporting, totals
 from gradtx.core.decoding import DecodedEntries
+from gradtx.core.devices import moved
 from gradtx.core.entries import Coding, EntrySpecs
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numerics import wide_scalar, working_dtype
@@ -218,7 +219,7 @@ class Step:
         if not rule.is_periodic:
             return None
         assert placed.counter is not None
-        count = self._period_counts[placed.counter].to(own.param.device)
+        count = moved(self._period_counts[placed.counter], own.param.device)
         steps_ago = (count - rule.start) % rule.every
         if rule.always or (rule.every, rule.start) in placed.counter.strict_timings:
             return (count >= rule.start) & (steps_ago == 0)
@@ -226,7 +227,7 @@ class Step:
 
     def _note_caught_up(self, counter: PlacedStage, scope: _Scope, own: ParamInFlight, present: Condition) -> None:
         assert counter.clock is not None
-        following = {CAUGHT_UP_TO: self._period_counts[counter].to(own.param.device) + 1}
+        following = {CAUGHT_UP_TO: moved(self._period_counts[counter], own.param.device) + 1}
         is_open = _both(_on(scope.open, own), present)
         own.state[counter.clock.name] = self._held(own.state[counter.clock.name], following, is_open)
 
@@ -403,7 +404,7 @@ class Step:
                 keywords[name] = placed.stage.fixed[name]
             elif name in available:
                 value = available[name]
-                keywords[name] = value.to(device) if isinstance(value, Tensor) else value
+                keywords[name] = moved(value, device) if isinstance(value, Tensor) else value
             elif name in rule.required:
                 raise TypeError(f"{placed.name} needs {name!r}, but no earlier rule offered it to this one.")
         return keywords
@@ -413,7 +414,7 @@ class Step:
     ) -> Any:
         spec, full_name = placed.hyperparameters[name].spec, placed.hyperparameters[name].full_name
         scheduled = [
-            self._schedules[schedule_metric(spec, index)].to(device) if schedule else None
+            moved(self._schedules[schedule_metric(spec, index)], device) if schedule else None
             for index, schedule in enumerate(spec.schedules)
         ]
         return spec.value(hyperparameters[full_name], scheduled)
@@ -461,4 +462,4 @@ def _or_else(condition: Condition, value: Tensor, otherwise: float) -> Tensor:
 
 
 def _on(condition: Condition, own: ParamInFlight) -> Condition:
-    return None if condition is None else condition.to(own.param.device)
+    return None if condition is None else moved(condition, own.param.device)

@@ -1,13 +1,10 @@
 """Arithmetic that stays accurate and finite where the obvious formula does not."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-FLOAT64_DEVICES = ("cpu", "cuda", "meta")
+from gradtx.core.devices import has_float64, moved
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -16,18 +13,8 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of hyperparameters and sums: float64 wherever the device is known to have it."""
-    return torch.float64 if device.type in FLOAT64_DEVICES else torch.float32
-
-
-@contextmanager
-def without_autocast(*devices: torch.device) -> Iterator[None]:
-    """A rule's matmuls must keep the dtype that it chose, wherever it is called from."""
-    with ExitStack() as stack:
-        for kind in {device.type for device in devices}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+    """The dtype of hyperparameters and sums: float64 wherever the device has it."""
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def widen(x: Tensor) -> Tensor:
@@ -36,7 +23,7 @@ def widen(x: Tensor) -> Tensor:
 
 def wide_scalar(value: float | Tensor, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
-        return value.reshape(()).to(device, wide_dtype(device))
+        return moved(value.reshape(()), device).to(wide_dtype(device))
     # torch.compile keeps a float symbolic in a product, but recompiles for each new argument of torch.full.
     return torch.ones((), dtype=wide_dtype(device), device=device) * value
 

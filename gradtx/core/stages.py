@@ -13,9 +13,10 @@ from torch import Tensor
 from gradtx.core.axes import Shape
 from gradtx.core.codecs import Codec
 from gradtx.core.describing import Describer, Outline
+from gradtx.core.devices import without_autocast
 from gradtx.core.entries import Coding, Encoder, EntrySpec, encoded_in_pieces
 from gradtx.core.hyperparameters import HyperparameterSpec
-from gradtx.core.numerics import without_autocast, working_dtype
+from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
 from gradtx.torch_internals import constant_when_compiled
 

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx.core.calls import Built, factory
+from gradtx.core.devices import HOST, without_autocast
 from gradtx.core.engine import ParamInFlight, Step, StepHooks
 from gradtx.core.entries import Coding
 from gradtx.core.migration import upgraded, with_clocks
-from gradtx.core.numerics import wide_scalar, without_autocast, working_dtype
+from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedStage, Route
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
@@ -189,9 +190,9 @@ def eval_weights(
 
 
 def home_device(params: Iterable[Tensor]) -> torch.device:
-    """Where shared state and metrics live."""
+    """Where shared state lives. The host is preferred, since a device can read from it without making it wait."""
     devices = [param.device for param in params]
-    return devices[0] if devices else torch.device("cpu")
+    return HOST if HOST in devices or not devices else devices[0]
 
 
 def metric_dtype(params: Iterable[Tensor]) -> torch.dtype:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.tensors.memory import Span, is_addressed, reach
+from gradtx.tensors.memory import Span, address, is_addressed, origin, reach
 from gradtx.tensors.sharding import is_dtensor, local
 from gradtx.torch_internals import dispatch_keys, shard_spec
 
@@ -39,13 +39,14 @@ class Check(ABC):
         """The first `parameters` of `written` may have gradients. One that is None gets the address `nowhere`."""
         self.written_count, self.parameters, self.nowhere = len(written), parameters, nowhere
         self.addresses = array("q", [0] * (len(written) + 2 * parameters) + [1])
-        self.starts, self.ends = array("q"), array("q")
+        self.starts: Sequence[int] = ()
+        self.ends: Sequence[int] = ()
         for position, tensor in enumerate(written):
             self.remember(position, tensor)
 
     def guard(self, spans: Sequence[Span]) -> None:
         """Set the memory that no gradient may overlap. The spans are sorted and apart."""
-        self.starts, self.ends = array("q", (each.start for each in spans)), array("q", (each.end for each in spans))
+        self.starts, self.ends = [each.start for each in spans], [each.end for each in spans]
 
     def overlaps(self, span: Span) -> bool:
         following = bisect.bisect_right(self.ends, span.start)
@@ -73,6 +74,7 @@ class _Known(NamedTuple):
 class PythonCheck(Check):
     def __init__(self, written: Sequence[Tensor], parameters: int, nowhere: int) -> None:
         self._known: list[_Known | None] = [None] * (len(written) + parameters)
+        self._last_starts = [0] * len(written)
         super().__init__(written, parameters, nowhere)
 
     def remember(self, position: int, tensor: Tensor) -> None:
@@ -85,8 +87,9 @@ class PythonCheck(Check):
             span = self._find(position, tensor)
             if span is None:
                 return Finding.CHANGED, []
-            if span.start != addresses[position]:
-                finding, addresses[position] = Finding.MOVED, span.start
+            if span.start != self._last_starts[position]:
+                finding, addresses[position] = Finding.MOVED, address(local(tensor)) if span.start else 0
+                self._last_starts[position] = span.start
         for position, grad in enumerate(grads, self.written_count):
             addresses[position], addresses[position + self.parameters] = self.nowhere, grad is not None
             if grad is None:
@@ -95,7 +98,7 @@ class PythonCheck(Check):
             if span is None or self.overlaps(span):
                 odd.append(position - self.written_count)
             else:
-                addresses[position] = span.start
+                addresses[position] = address(local(grad)) if span.start else 0
         return finding, odd
 
     def bump_versions(self, written: list[Tensor], pairs: Tensor) -> None:
@@ -111,7 +114,7 @@ class PythonCheck(Check):
             return Span(0, 0)
         if part.untyped_storage().nbytes() < part.storage_offset() * known.itemsize + known.reach:
             return None
-        start = part.data_ptr()
+        start = origin(part) + address(part)
         return Span(start, start + known.reach)
 
 

@@ -1,12 +1,13 @@
 """Passes a step's tensors through the check, and looks closely at those that it does not know."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import traits
 from gradtx.core.tree import check_match
 from gradtx.execution.checks import Check, Finding, PythonCheck
 from gradtx.execution.native_check import NativeCheck, Walker, load_walker
@@ -27,8 +28,13 @@ class Inspector:
     ) -> None:
         """Unless the step `is_in_place`, it writes only fresh tensors, so the others may share memory."""
         self.parameters, self._is_in_place = parameters, is_in_place
-        arguments = written, len(parameters.tracked), _nowhere(parameters.device).data_ptr() if _fits(parameters) else 0
-        walker = load_walker() if may_compile and _fits(parameters) and len(written) >= NATIVE_FROM else None
+        arguments = (
+            written,
+            len(parameters.tracked),
+            memory.address(memory.nowhere(parameters.device)) if _fits(parameters) else 0,
+        )
+        has_addresses = _fits(parameters) and all(traits(each).pointers == "addresses" for each in parameters.devices)
+        walker = load_walker() if may_compile and has_addresses and len(written) >= NATIVE_FROM else None
         self.why_slow = walker if isinstance(walker, str) else None
         self._check: Check = NativeCheck(walker, *arguments) if isinstance(walker, Walker) else PythonCheck(*arguments)
         self._addresses = torch.frombuffer(self._check.addresses, dtype=torch.int64)
@@ -65,7 +71,7 @@ class Inspector:
             elif not is_alike:
                 odd_strides.add(position)
             if memory.is_addressed(part):
-                self._check.addresses[self.parameters.gradient_position(member)] = part.data_ptr()
+                self._check.addresses[self.parameters.gradient_position(member)] = memory.address(part)
         bump_versions = partial(self._check.bump_versions, written)
         misfits = frozenset(odd_strides | self._odd_strides)
         return StepTensors(written, grads, self._addresses, misfits, bump_versions, tuple(sparse))
@@ -114,17 +120,9 @@ def fallback_reason(parameters: ParameterSet, written: Sequence[Tensor]) -> str 
             raise ValueError(f"There is a conjugate or negative view in {parameters.describe(position)}. Clone it.")
     if any(map(memory.is_wrapper, parts)):
         return "a parameter is a tensor subclass with no memory of its own"
-    if len({parts[member.param.position].device for member in parameters.members}) > 1:
-        return "the parameters are on several devices"
     if sharing := _find_sharing(written)[1]:
         return f"{' and '.join(map(parameters.describe, sharing[:2]))} share memory"
     return None
-
-
-@cache
-def _nowhere(device: torch.device) -> Tensor:
-    """Scalar kernels read a gradient's address whether or not there is one, and a CUDA graph may keep it for good."""
-    return torch.zeros(2, dtype=torch.int64, device=device)
 
 
 def _find_sharing(written: Sequence[Tensor]) -> tuple[list[memory.Span], list[int]]:
@@ -137,8 +135,10 @@ def _find_sharing(written: Sequence[Tensor]) -> tuple[list[memory.Span], list[in
 
 
 def _fits(parameters: ParameterSet) -> bool:
-    """Whether kernels may be given these tensors."""
-    return parameters.fallback_reason is None and parameters.device.type in memory.ADDRESSED_DEVICES
+    """Whether a plan may be given these tensors."""
+    return parameters.fallback_reason is None and all(
+        traits(each).pointers for each in (parameters.device, *parameters.devices)
+    )
 
 
 def _is_sparse_by_rows(grad: Tensor) -> bool:

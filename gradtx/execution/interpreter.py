@@ -4,23 +4,28 @@ It is the reference for the compiler, and a breakpoint in a rule works. It is no
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.core.engine import AllReduce, ParamInFlight, State, Step, StepHooks
+from gradtx.core.devices import is_capturing, moved
+from gradtx.core.engine import AllReduce, Condition, ParamInFlight, State, Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
+from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.scalars import HyperparameterValues
 from gradtx.core.transform import add_update
 from gradtx.core.tree import as_real
+from gradtx.execution.foresight import Foresight, counts_among
 from gradtx.execution.program import Level
+from gradtx.tensors import counts
 from gradtx.tensors.parameters import ParameterSet, Role, Slot, Slots, StepTensors, TrackedParam, by_stage
+from gradtx.tensors.waits import Waits
 
 
 class _Write(NamedTuple):
@@ -32,11 +37,23 @@ class _Write(NamedTuple):
 class _Hooks(StepHooks):
     leaves_out_closed = True
 
-    def __init__(self, all_reduce_totals: AllReduce | None) -> None:
-        self._all_reduce_totals = all_reduce_totals
+    def __init__(self, all_reduce_totals: AllReduce | None, device: torch.device) -> None:
+        self._all_reduce_totals, self.waits = all_reduce_totals, Waits(device)
+        self.foresight = Foresight([])  # Of the step that is running.
+
+    def is_false(self, condition: Condition) -> bool:
+        value = None if condition is None else self._on_host(condition)
+        return value is not None and not value
 
     def is_true(self, condition: Tensor) -> bool:
-        return condition.is_cpu and bool(condition)
+        return bool(self._on_host(condition))
+
+    def _on_host(self, condition: Tensor) -> Tensor | None:
+        return condition if condition.is_cpu else self.foresight.value(condition)
+
+    def invoke(self, invocation: Invocation, own: ParamInFlight | None) -> Result:
+        with self.waits.watching((invocation.stage, id(invocation.rule.function))):
+            return invocation.run()
 
     def all_reduce_totals(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
         return self._all_reduce_totals(operations, values) if self._all_reduce_totals else values
@@ -55,7 +72,9 @@ class Interpreter:
         reason: str,
     ) -> None:
         self.resolved, self.parameters, self.metrics = resolved, parameters, metrics
-        self.inputs, self.reason, self._hooks = inputs, reason, _Hooks(all_reduce_totals)
+        self.inputs, self.reason, self._hooks = inputs, reason, _Hooks(all_reduce_totals, parameters.device)
+        rules = [rule for placed in resolved.stages for rule in placed.stage.rules]
+        self._can_leave_out = any(rule.is_periodic or (rule.gate and not rule.per_tensor) for rule in rules)
 
     def metric_positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.metrics)}
@@ -65,6 +84,12 @@ class Interpreter:
 
     def show(self, level: Level) -> str:
         return f"There is no {level}. {self.explain()}"
+
+    def why_not_captured(self, tensors: StepTensors) -> str | None:
+        routes = {each.route for each in self.parameters.members if tensors.grads[each.param.position] is not None}
+        stages = dict.fromkeys(placed for route in routes for placed in self.resolved.stages_on(route))
+        rules = ((placed.name, id(rule.function)) for placed in stages for rule in placed.stage.rules)
+        return next(filter(None, (self._hooks.waits.why_not_captured(each, each[0]) for each in rules)), None)
 
     @contextmanager
     def prepare(self, tensors: StepTensors, scalars: Sequence[Scalar]) -> Iterator[Callable[[], Tensor]]:
@@ -88,13 +113,29 @@ class Interpreter:
         shared, in_flight = _state(parameters.shared, written), list(map(in_flight_of, parameters.members))
         step = Step(self._hooks, device, shared, resolved.shared_values(scalars[:first_input], device))
         inputs = zip(self.inputs, scalars[first_input:], strict=True)
-        step.run(resolved, in_flight, {name: wide_scalar(value, device) for name, value in inputs})
+        followed = counts_among(written[len(parameters.tracked) :]) if self._can_leave_out else []
+        is_captured = is_capturing(device)
+        self._hooks.foresight = Foresight([] if is_captured else followed)
+        try:
+            with self._hooks.foresight if followed else nullcontext():
+                step.run(resolved, in_flight, {name: wide_scalar(value, device) for name, value in inputs})
+        finally:
+            self._hooks.foresight = Foresight([])
         writes = _state_writes(parameters.shared, step.shared, written)
         for member, own in zip(parameters.members, in_flight, strict=True):
             writes += _state_writes(member.slots, own.state, written) + _result_writes(member.slots, own, written)
-        values, zero = step.named_metrics(in_flight), wide_scalar(0.0, device)
-        metrics = torch.stack([*(values.get(name, zero).to(device) for name in self.metrics), zero])
-        yield partial(_write, _without_views(writes), metrics.to(parameters.metric_dtype))
+        values, zero = step.named_metrics(in_flight), wide_scalar(0.0, parameters.metric_device)
+        metrics = torch.stack([*(moved(values.get(name, zero), zero.device) for name in self.metrics), zero])
+        writes = _without_views(writes)
+
+        def write() -> Tensor:
+            for operation, target, value in writes:
+                operation(target, value)
+            for alike in followed:
+                (counts.stop_following if is_captured else counts.fetch)(alike)
+            return metrics.to(parameters.metric_dtype)
+
+        yield write
 
 
 def _state(slots: Slots, written: Sequence[Tensor]) -> State:
@@ -123,9 +164,3 @@ def _without_views(writes: list[_Write]) -> list[_Write]:
     return [
         each._replace(value=each.value.clone()) if each.value.untyped_storage() in changing else each for each in writes
     ]
-
-
-def _write(writes: list[_Write], metrics: Tensor) -> Tensor:
-    for operation, target, value in writes:
-        operation(target, value)
-    return metrics

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import reporting
+from gradtx.core.devices import HOST, moved
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 
@@ -53,9 +54,9 @@ class MetricLister:
     def __call__(self, metrics: Metrics) -> Metrics:
         positions, values = metrics.positions, metrics.vector
         if self._known is None or self._known[0] is not positions:
-            order = torch.tensor(list(positions.values()), dtype=torch.int64, device="cpu")
+            order = torch.tensor(list(positions.values()), dtype=torch.int64, device=HOST)
             listed = {name: at for at, name in enumerate(positions)}
-            self._known = positions, order.to(values.device, non_blocking=True), listed
+            self._known = positions, moved(order, values.device), listed
         return Metrics(self._known[2], values[self._known[1]])
 
 

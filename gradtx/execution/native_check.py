@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gradtx import toolchain, torch_internals
+from gradtx.core.devices import HOST
 from gradtx.execution.checks import Check, Finding
 from gradtx.tensors.memory import Span, reach
 from gradtx.tensors.sharding import local
@@ -39,7 +40,7 @@ class Walker:
         for name, arguments in _ARGUMENTS.items():
             function = getattr(self.functions, name)
             function.argtypes, function.restype = arguments, _WORD
-        sample = torch.empty(0, device="cpu")
+        sample = torch.empty(0, device=HOST)
         self.fields: int = self.functions.start(
             sample, torch_internals.object_address(sample)
         )  # Of a record. 0 if it cannot find tensors.
@@ -57,7 +58,12 @@ class NativeCheck(Check):
             self._records[offset] = rank
         self._specs: list[object] = [None] * len(ranks)
         self._classes: set[type] = set()  # Records hold their addresses.
+        self._guarded = array("q"), array("q")
         super().__init__(written, parameters, nowhere)
+
+    def guard(self, spans: Sequence[Span]) -> None:
+        super().guard(spans)
+        self._guarded = array("q", self.starts), array("q", self.ends)
 
     def remember(self, position: int, tensor: Any) -> None:
         part = local(tensor)
@@ -71,7 +77,7 @@ class NativeCheck(Check):
         assert (len(written), len(grads)) == (self.written_count, self.parameters)
         odd: list[int] = []
         tables = _address(self._records), _address(self.addresses), self.nowhere
-        guarded = _address(self.starts), _address(self.ends), len(self.starts)
+        guarded = *map(_address, self._guarded), len(self._guarded[0])
         return Finding(self._functions.compare(written, grads, self._specs, odd, *tables, *guarded)), odd
 
     def bump_versions(self, written: list[Tensor], pairs: Tensor) -> None:
@@ -103,14 +109,14 @@ def load_walker() -> Walker | str:
 
 
 def _reads_tensors_right(walker: Walker) -> bool:
-    memory = torch.zeros(9, dtype=torch.float32, device="cpu")
+    memory = torch.zeros(9, dtype=torch.float32, device=HOST)
     param, grad = memory[1:5].view(2, 2), memory[5:].view(2, 2)
     check = NativeCheck(walker, [param], 1, nowhere=8)
     check.remember(1, grad)
     check.guard([Span(param.data_ptr(), grad.data_ptr())])
     found = [check.compare([param], [each]) for each in (grad.T, memory[4:8].view(2, 2), grad.view(torch.int32), grad)]
     version, addresses = torch_internals.version(param), list(check.addresses)
-    check.bump_versions([param], torch.tensor([[0, 2]], device="cpu"))
+    check.bump_versions([param], torch.tensor([[0, 2]], device=HOST))
     memory.untyped_storage().resize_(16)
     return (
         found == [(Finding.MOVED, [0]), (Finding.SAME, [0]), (Finding.SAME, [0]), (Finding.SAME, [])]

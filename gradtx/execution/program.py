@@ -21,6 +21,9 @@ class Program(Protocol):
         `scalars` are laid out as `core/scalars.py` says.
         """
 
+    def why_not_captured(self, tensors: StepTensors) -> str | None:
+        """Why a CUDA graph cannot capture the step. It completes "because ..."."""
+
     def metric_positions(self) -> dict[str, int]:
         """Where each metric stands in the returned tensor. Its last element is a zero."""
 

@@ -7,9 +7,10 @@ import optree
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import without_autocast
 from gradtx.core.entries import EntrySpecs
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.numerics import without_autocast, working_dtype
+from gradtx.core.numerics import working_dtype
 from gradtx.core.ordering import gives_updates
 from gradtx.core.placing import Route
 from gradtx.core.resolving import CHAIN

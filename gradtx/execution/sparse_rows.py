@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradtx import compiler
 from gradtx.core.resolving import ResolvedChain
-from gradtx.tensors.memory import contiguous_strides
+from gradtx.tensors.memory import address, contiguous_strides
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
 from gradtx.torch_internals import sparse_parts
 
@@ -65,19 +65,19 @@ class SparseRows:
         addresses, copies, positions = tensors.addresses.clone(), [], []
         for position in sorted({*tensors.sparse, *self._rooms}):
             member, grad = parameters.tracked[position], grads[position]
-            rows = torch.zeros(0, dtype=torch.int64, device=parameters.device)
+            rows = torch.zeros(0, dtype=torch.int64, device=member.param.device)
             if not self._keeps_idle_rooms if grad is None else not grad.is_sparse:
                 del self._rooms[position]
                 continue
             if grad is not None:
                 rows, dense = self._rows_of(resolved, inputs, member, grad)
-                grads[position], addresses[parameters.gradient_position(member)] = dense, dense.data_ptr()
+                grads[position], addresses[parameters.gradient_position(member)] = dense, address(dense)
             if room := self._rooms.get(position):
                 padded = torch.nn.functional.pad(rows, (0, room.capacity - len(rows)))
                 for spec, dim in _by_row(member):
                     whole, at = written[spec.position], spec.position
                     written[at] = whole.index_select(dim, padded).contiguous()
-                    addresses[at] = written[at].data_ptr()
+                    addresses[at] = address(written[at])
                     copies += [(whole, dim, rows, written[at])] * (grad is not None)
                 positions += [_positions(padded, member.param.shape)] if room.needs_positions else []
 
@@ -85,7 +85,7 @@ class SparseRows:
             tensors.bump_versions(pairs - pairs.new_tensor([0, len(positions)]) if positions and len(pairs) else pairs)
 
         if positions:
-            added = addresses.new_tensor([each.data_ptr() for each in positions])
+            added = addresses.new_tensor(list(map(address, positions)))
             addresses = torch.cat([addresses[: len(written)], added, addresses[len(written) :]])
         misfits = tensors.odd_strides.union(tensors.sparse)
         return Picked(StepTensors(written + positions, grads, addresses, misfits, bump_versions), copies)
@@ -141,7 +141,9 @@ class SparseRows:
         key = resolved, member.param.position
         if key not in self._uses:
             try:
-                self._uses[key] = compiler.rows_needed(resolved, self._parameters, member, inputs)
+                self._uses[key] = compiler.rows_needed(
+                    resolved, self._parameters.on(member.param.device), member, inputs
+                )
             except compiler.Unfusable as error:
                 self._uses[key] = compiler.RowUse(f"the model {error}")
         return self._uses[key]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradtx import compiler
+from gradtx.core.devices import is_capturing, traits
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.interpreter import Interpreter
@@ -18,11 +19,11 @@ from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Program
 from gradtx.execution.sparse_rows import Picked, Room, SparseRows
 from gradtx.tensors.collectives import Collectives, Disagreement
-from gradtx.tensors.memory import ADDRESSED_DEVICES
 from gradtx.tensors.parameters import ParameterSet, StepTensors, by_stage
 
 _MOST_CHOICES = 16  # Sparse gradients of many sizes each bring a program.
 _MOST_TURNS = 256  # Sets of parameters that take turns, and whose programs are kept.
+_NO_PROGRAM = "it would have to build its kernels. First take a step with the same parameters and inputs"
 
 
 class Choice(NamedTuple):
@@ -67,10 +68,13 @@ class Stepper:
         on_write: Callable[[], None] = lambda: None,
     ) -> Metrics:
         """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
+        is_captured = is_capturing(parameters.metric_device)
+        if is_captured and (reason := self._why_not_captured(parameters, tensors, resolved, tuple(inputs))):
+            raise _capture_error(reason)
         self.last = resolved, tuple(inputs)
         (program, positions), picked = self.choose(parameters, tensors, *self.last)
         self.last_program = program
-        if is_capturing(parameters.device):
+        if is_captured:
             # The graph will read this program's tables at every replay, whatever takes its place here.
             self._captured.add(program)
         with program.prepare(picked.tensors, [*scalars, *inputs.values()]) as write:
@@ -81,6 +85,21 @@ class Stepper:
                 self.collectives.end_step()
                 on_write()
         return self.metrics
+
+    def check_capture(self, device: torch.device) -> None:
+        """It comes before state is made or an input crosses ranks, since either would spoil a capture."""
+        if is_capturing(device) and (self.metrics is None or self.collectives.were_used):
+            raise _capture_error("it has collectives" if self.metrics is not None else _NO_PROGRAM)
+
+    def _why_not_captured(
+        self, parameters: ParameterSet, tensors: StepTensors, resolved: ResolvedChain, inputs: tuple[str, ...]
+    ) -> str | None:
+        if parameters.devices != [parameters.device]:
+            return "the parameters are on several devices"
+        if tensors.sparse or (self._rows and self._rows.rooms):
+            return "a gradient is sparse, and the host must count its rows"
+        choice = self._choices.get((resolved, inputs, ())) if parameters == self._parameters else None
+        return choice.program.why_not_captured(tensors) if choice else _NO_PROGRAM
 
     @contextmanager
     def changing(self, what: str) -> Iterator[None]:
@@ -160,19 +179,33 @@ class Stepper:
         if parameters.fallback_reason:
             self._warn(parameters.fallback_reason)
             return interpreted(parameters.fallback_reason)
-        build = partial(compiler.compile_step, resolved, parameters, inputs, self.collectives, all_reduce_totals)
+        if not has_parts and (opaque := [each.type for each in parameters.devices if not traits(each).pointers]):
+            self._do_without_kernels(
+                error := compiler.BackendError(f"there is no back end for the device {opaque[0]!r}")
+            )
+            return interpreted(str(error))
         try:
-            try:
-                return build(why_no_kernels="compile is False" if self.compile is False else None)
-            except compiler.BackendError as error:
-                if self.compile:
-                    raise RuntimeError(f"compile=True, but {error}.") from error
-                self._warn(reason := str(error))
-            is_addressed = parameters.device.type in ADDRESSED_DEVICES
-            return build(why_no_kernels=reason) if is_addressed or has_parts else interpreted(reason)
+            return compiler.compile_step(
+                resolved,
+                parameters,
+                inputs,
+                self.collectives,
+                all_reduce_totals,
+                why_no_kernels="compile is False" if self.compile is False else None,
+                on_failure=self._do_without_kernels,
+            )
         except compiler.Unfusable as error:
             self._warn(reason := f"the model {error}")
             return interpreted(reason)
+
+    def _do_without_kernels(self, error: compiler.BackendError) -> None:
+        if self.compile:
+            raise RuntimeError(f"compile=True, but {error}.") from error
+        self._warn(str(error))
+
+
+def _capture_error(reason: str) -> RuntimeError:
+    return RuntimeError(f"A graph cannot capture this step, because {reason}. Nothing was changed.")
 
 
 def warn_once(message: str) -> Callable[[str], None]:
@@ -190,7 +223,3 @@ def warn_once(message: str) -> Callable[[str], None]:
 def check_watched_entries(resolved: ResolvedChain, parameters: ParameterSet) -> None:
     if parameters.tracked:
         resolved.check_watched_entries(item for member in parameters.tracked for item in by_stage(member.slots).items())
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

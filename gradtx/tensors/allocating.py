@@ -15,6 +15,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import HOST
+
 LEAST_BYTES = 1 << 20
 
 Spares = dict[int, list[mmap.mmap]]  # By size.
@@ -29,7 +31,7 @@ class Recycler:
     ) -> Tensor:
         """`strides` must be dense. A large tensor's storage cannot be resized."""
         size = math.prod(shape) * dtype.itemsize
-        if size < LEAST_BYTES or device.type != "cpu" or sys.platform != "linux":
+        if size < LEAST_BYTES or device != HOST or sys.platform != "linux":
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         mapping = self._spares[size].pop() if self._spares[size] else _new_mapping(size)
         # The storage keeps this alive, so it ends with the last tensor, view or array that uses the memory.

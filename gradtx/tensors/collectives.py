@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradtx.core.devices import moved, read_later
 from gradtx.core.numerics import wide_dtype
 from gradtx.tensors.parameters import ParameterSet, TrackedParam
-from gradtx.tensors.reading import read_later
 
 
 class Disagreement(ValueError):
@@ -22,7 +22,7 @@ class Disagreement(ValueError):
 
 
 class Collectives:
-    """The first collective of each group in a step carries one more number, its rider.
+    """The first collective of each group in a step carries 8 more bytes, its rider.
 
     That is a digest of the shared parameters that have no gradient, or 0 if there are none. If the riders' sum is not
     this rank's own times the number of ranks, the difference is an alarm. It is added to the riders of other groups.
@@ -44,6 +44,10 @@ class Collectives:
         """Take note that the ranks of these groups hold the same plain tensors."""
         self._replica_groups, self._shared_members = groups, {}
 
+    @property
+    def were_used(self) -> bool:
+        return bool(self._routes)
+
     def start_step(self, parameters: ParameterSet, grads: Sequence[Tensor | None] | None) -> None:
         """Without `grads`, collectives carry nothing more."""
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -59,7 +63,7 @@ class Collectives:
 
     def end_step(self) -> None:
         alarm, self._alarm, self._absent = self._alarm, None, None
-        if alarm is not None and not (alarm.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if alarm is not None:
             self._late_alarm = read_later(alarm)
 
     def last_step_disagreed(self) -> bool:
@@ -74,10 +78,10 @@ class Collectives:
         if (route := self._route(group, device)) == device:
             dist.all_reduce(packed, group=group)
         else:
-            dist.all_reduce(sent := packed.to(route), group=group)
+            dist.all_reduce(sent := moved(packed, route), group=group)
             packed.copy_(sent)
         if rider is not None:
-            packed, sums = packed.split_with_sizes((packed.numel() - 1, 1))
+            packed, sums = packed.split_with_sizes((len(packed) - len(rider), len(rider)))
             self._listen(group, digest, sums)
         return packed
 
@@ -106,7 +110,7 @@ class Collectives:
         dist.all_gather(list(rows), sent, group=group)
         rows = rows.to(data.device)
         if rider is not None:
-            self._listen(group, digest, rows[:, length:].view(torch.float64).sum(0))
+            self._listen(group, digest, rows[:, length:].view(rider.dtype).sum(0))
         return rows[:, :length]
 
     def all_to_all(
@@ -123,10 +127,10 @@ class Collectives:
 
         def arrived() -> Tensor:
             work.wait()
-            if not more:
+            if rider is None:
                 return incoming.to(device)
             parts = incoming.to(device).split([each for size in received for each in (size, more)])
-            self._listen(group, digest, torch.cat(parts[1::2]).view(torch.float64).sum(0, keepdim=True))
+            self._listen(group, digest, torch.stack(parts[1::2]).view(rider.dtype).sum(0))
             return torch.cat(parts[::2])
 
         return arrived
@@ -138,22 +142,25 @@ class Collectives:
 
     def _rider(self, group: dist.ProcessGroup, device: torch.device) -> tuple[Tensor | None, int]:
         """The rider, if this collective carries one, and its digest."""
-        if self._absent is None or group in self._asked or wide_dtype(device) != torch.float64:
+        if self._absent is None or group in self._asked:
             return None, 0
         self._asked.add(group)
         shared = self._shared_with(group) if self._absent else ()
         absent = [index for index, member in enumerate(shared) if member.param.position in self._absent]
-        # 32 bits add up exactly in float64, over any number of ranks.
-        digest = int.from_bytes(hashlib.blake2b(repr(absent).encode(), digest_size=4).digest()) if absent else 0
+        # Digests must add up exactly: 32 bits do in float64 over any number of ranks, and 10 in float32 over 16,384.
+        bits = 32 if wide_dtype(device) == wide_dtype(self._route(group, device)) == torch.float64 else 10
+        hashed = int.from_bytes(hashlib.blake2b(repr(absent).encode(), digest_size=4).digest())
+        digest = 1 + hashed % 2**bits if absent else 0
         if device not in self._zeros:
-            self._zeros[device] = torch.zeros(1, dtype=torch.float64, device=device)
-        rider = self._zeros[device] if self._alarm is None else self._alarm
+            dtype = wide_dtype(device)
+            self._zeros[device] = torch.zeros(8 // dtype.itemsize, dtype=dtype, device=device)
+        rider = self._zeros[device] if self._alarm is None else self._zeros[device] + moved(self._alarm, device)
         return rider + digest if digest else rider, digest
 
     def _listen(self, group: dist.ProcessGroup, digest: int, sums: Tensor) -> None:
-        alarm = (sums - digest * dist.get_world_size(group)).abs() if digest else sums
+        alarm = (sums[:1] - digest * dist.get_world_size(group)).abs() if digest else sums[:1]
         # Another may have come while this one was on its way.
-        self._alarm = alarm if self._alarm is None else torch.maximum(self._alarm, alarm)
+        self._alarm = alarm if self._alarm is None else torch.maximum(moved(self._alarm, alarm.device), alarm)
 
     def _shared_with(self, group: dist.ProcessGroup) -> list[TrackedParam]:
         assert self._parameters is not None

@@ -1,18 +1,18 @@
 """Where a tensor's elements lie: its strides, whether its memory is there, and whether another tensor shares it."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import HOST, traits
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import local
 from gradtx.torch_internals import is_zero_tensor
 
 Strides: TypeAlias = tuple[int, ...]
-
-ADDRESSED_DEVICES = ("cpu", "cuda")  # Those on which gradtx looks at memory. On the others that is left to torch.
 
 
 class Span(NamedTuple):
@@ -72,7 +72,7 @@ def materialized(tensor: Tensor) -> Tensor:
 def is_addressed(tensor: Tensor) -> bool:
     """Whether the tensor's elements are to be found at its address."""
     return (
-        (tensor.is_cpu or tensor.is_cuda)
+        traits(tensor.device).pointers is not None
         and tensor.layout == torch.strided
         and not is_wrapper(tensor)
         and not is_zero_tensor(tensor)
@@ -101,8 +101,28 @@ def require_memory(tensor: Tensor, description: str) -> None:
         raise ValueError(f"{description} has no memory of its own: its storage was freed or shrunk. Restore it first.")
 
 
+def address(tensor: Tensor) -> int:
+    """As a table of int64 holds it. On Intel's GPUs the highest bit is set."""
+    pointer = tensor.data_ptr()
+    return pointer - (pointer >> 63 << 64)
+
+
+@cache
+def nowhere(device: torch.device) -> Tensor:
+    """Scalar kernels read a gradient's address whether or not there is one, and a CUDA graph may keep it for good."""
+    with torch.inference_mode(False):
+        return torch.zeros(2, dtype=torch.int64, device=device)
+
+
+def origin(tensor: Tensor) -> int:
+    """What a span adds to an address. Where pointers are handles, it sets each storage far from all the others."""
+    if tensor.is_cpu or traits(tensor.device).pointers == "addresses":
+        return 0
+    return tensor.untyped_storage().data_ptr() << 64
+
+
 def span(tensor: Tensor) -> Span:
-    start = tensor.data_ptr()
+    start = origin(tensor) + address(tensor)
     return Span(start, start + reach(tensor))
 
 
@@ -140,7 +160,7 @@ def share_memory(tensors: Sequence[Tensor]) -> bool:
 def _share_bytes(tensors: Sequence[Tensor]) -> bool:
     spans = list(map(span, tensors))
     first = min(each.start for each in spans)
-    is_used = torch.zeros(max(each.end for each in spans) - first, dtype=torch.bool, device="cpu")
+    is_used = torch.zeros(max(each.end for each in spans) - first, dtype=torch.bool, device=HOST)
     for tensor, own in zip(tensors, spans, strict=True):
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
         is_used.as_strided((*tensor.shape, tensor.itemsize), (*strides, 1), own.start - first).fill_(True)

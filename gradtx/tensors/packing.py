@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import HOST
 from gradtx.tensors.sharding import Split, take
 
 _ALIGNMENT = 16
@@ -74,11 +75,11 @@ class Piece:
         found = {}
         for dim, (split, size) in enumerate(zip(self.splits, self.shape, strict=True), 1):
             if split.mesh_dims:
-                sources = torch.empty(size, dtype=torch.int64, device="cpu")
+                sources = torch.empty(size, dtype=torch.int64, device=HOST)
                 for rank, indices in enumerate(split.parts):
-                    sources[indices] = rank * split.longest + torch.arange(len(indices), device="cpu")
+                    sources[indices] = rank * split.longest + torch.arange(len(indices), device=HOST)
                 padded = sources.new_zeros(len(split.parts) * split.longest)
-                padded[sources] = torch.arange(size, device="cpu")
+                padded[sources] = torch.arange(size, device=HOST)
                 found[dim] = sources, padded
         return found
 

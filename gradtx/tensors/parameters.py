@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from gradtx.core.axes import full_dims
+from gradtx.core.devices import HOST
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
-from gradtx.tensors.memory import Strides, plain
+from gradtx.tensors.memory import Strides, contiguous_strides, plain
 from gradtx.tensors.sharding import Shards
 
 
@@ -26,12 +27,13 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]  # Unsharded.
     local_shape: tuple[int, ...]
     strides: Strides
+    device: torch.device = HOST
 
     @classmethod
     def of(cls, position: int, tensor: Tensor) -> "TensorSpec":
         part = plain(tensor)
         shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
-        return cls(position, part.dtype, shape, tuple(part.shape), part.stride())
+        return cls(position, part.dtype, shape, tuple(part.shape), part.stride(), part.device)
 
 
 class Role(Enum):
@@ -90,6 +92,11 @@ def by_stage(values: Mapping[Slot, T]) -> dict[str, dict[str, T]]:
     return state
 
 
+def can_stay_with_owner(spec: EntrySpec, shape: Sequence[int]) -> bool:
+    """Whether no rank can use a shard of this entry, as with a preconditioner."""
+    return spec.dims is None and len(shape) > 1 and 0 not in shape
+
+
 class TrackedParam(NamedTuple):
     """The description of a parameter that has state."""
 
@@ -100,6 +107,8 @@ class TrackedParam(NamedTuple):
     grad_dtype: torch.dtype
     slots: Slots
     shards: Shards | None
+    # If one rank keeps all the entries that `can_stay_with_owner`: its position among the ranks of the mesh.
+    owner: int | None = None
 
     def operand(self, position: int) -> Operand:
         return list(self.slots.values())[position]
@@ -112,15 +121,37 @@ class ParameterSet:
     tracked: tuple[TrackedParam, ...]
     shared: Slots
     group_count: int
-    device: torch.device  # Of the shared state and the metrics.
+    device: torch.device  # Of the shared state.
     fallback_reason: str | None  # Why kernels cannot work on these tensors.
     is_partial: bool = False  # Other programs take the rest of the same step, and their metrics are added up.
     takes_turns: bool = False  # Other calls step other parameters, as under DeepSpeed, so this set will come again.
+    is_for_one_device: bool = False  # The parameters on other devices are then no members.
 
     @cached_property
     def members(self) -> list[TrackedParam]:
         """The tracked parameters that have elements."""
-        return [member for member in self.tracked if math.prod(member.param.shape)]
+        own = (each for each in self.tracked if not self.is_for_one_device or each.param.device == self.device)
+        return [member for member in own if math.prod(member.param.shape)]
+
+    @cached_property
+    def devices(self) -> list[torch.device]:
+        """Those that have work in a step. That of the shared state is the first, if it is among them."""
+        found = dict.fromkeys(member.param.device for member in self.members)
+        return sorted(found, key=lambda each: each != self.device) or [self.device]
+
+    @cached_property
+    def metric_device(self) -> torch.device:
+        """The host is avoided, since it would have to wait for the other devices' metrics."""
+        return next((each for each in self.devices if each != HOST), HOST)
+
+    def on(self, device: torch.device) -> "ParameterSet":
+        """One device's part of the step. Away from the shared state, it reads a copy of that and writes none."""
+        if self.devices == [device] == [self.device]:
+            return self
+        shared = self.shared
+        if device != self.device:
+            shared = {slot._replace(role=Role.OLD_ENTRY): _copy_on(device, own.tensor) for slot, own in shared.items()}
+        return replace(self, shared=shared, device=device, is_for_one_device=True)
 
     @cached_property
     def is_sharded(self) -> bool:
@@ -128,9 +159,8 @@ class ParameterSet:
 
     @cached_property
     def metric_dtype(self) -> torch.dtype:
-        if self.is_partial:
-            return wide_dtype(self.device)
-        return torch.float64 if any(each.param.dtype == torch.float64 for each in self.tracked) else torch.float32
+        is_wide = self.is_partial or any(each.param.dtype == torch.float64 for each in self.tracked)
+        return wide_dtype(self.metric_device) if is_wide else torch.float32
 
     @cached_property
     def written_count(self) -> int:
@@ -156,6 +186,11 @@ class ParameterSet:
     def presence_position(self, member: TrackedParam | None) -> int:
         """Of a flag that is 1 if the member has a gradient. For no member, it is always 1."""
         return self.written_count + len(self.tracked) + (member.param.position if member else len(self.tracked))
+
+
+def _copy_on(device: torch.device, tensor: TensorSpec) -> Operand:
+    dtype = wide_dtype(device) if tensor.dtype == torch.float64 else tensor.dtype
+    return Operand.shared(tensor._replace(dtype=dtype, strides=contiguous_strides(tensor.shape), device=device))
 
 
 class StepTensors(NamedTuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradtx import torch_internals
 from gradtx.core.axes import DimAxes
+from gradtx.core.devices import HOST, moved
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -136,11 +137,9 @@ def own_part(tensor: Any, shards: Shards | None) -> Tensor:
 def take(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     """`index_select` by indices on the host, without waiting for the device."""
     first = int(indices[0]) if len(indices) else 0
-    if torch.equal(indices, torch.arange(first, first + len(indices), device="cpu")):
+    if torch.equal(indices, torch.arange(first, first + len(indices), device=HOST)):
         return tensor.narrow(dim, first, len(indices))
-    return tensor.index_select(
-        dim, indices.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else indices
-    )
+    return tensor.index_select(dim, moved(indices, tensor.device))
 
 
 def _along(placement: Any, dim: int) -> Any:
@@ -151,7 +150,7 @@ def _along(placement: Any, dim: int) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _parts(size: int, cuts: tuple[tuple[Any, int], ...]) -> tuple[Tensor, ...]:
-    parts = [torch.arange(size, device="cpu")]
+    parts = [torch.arange(size, device=HOST)]
     for placement, count in cuts:
         parts = [piece for part in parts for piece in torch_internals.split_as_placed(placement, part, count)]
     return tuple(parts)

@@ -209,7 +209,7 @@ def test_no_matmul_runs_for_a_frozen_tensor():
 class TestOnADeviceThatCannotBeRead:
     @pytest.fixture(autouse=True)
     def _as_on_a_gpu(self, monkeypatch):
-        monkeypatch.setattr(gates, "READABLE_DEVICES", ())
+        monkeypatch.setattr(gates, "are_readable", lambda device: False)
 
     def test_host_foresees_accumulate_but_no_guard(self):
         guard = gx.skip_on_spike()

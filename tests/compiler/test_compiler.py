@@ -35,7 +35,7 @@ def compare(tx, params, steps=3):
 
 def runner_of(run):
     (choice,) = run.opt._stepper._choices.values()
-    return choice.program
+    return choice.program.runners[0]
 
 
 @settings(max_examples=30)

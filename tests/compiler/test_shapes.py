@@ -32,7 +32,8 @@ def assert_as_eager(tx, shapes, dtype=torch.float32, tolerance=1e-4):
 
 def unrolled(run):
     (choice,) = run.opt._stepper._choices.values()
-    return sorted(list(family.unrolled.values()) for family in choice.program.plan.step.families if family.unrolled)
+    families = choice.program.runners[0].plan.step.families
+    return sorted(list(family.unrolled.values()) for family in families if family.unrolled)
 
 
 def test_short_axes_are_written_out_under_gates_and_metrics():

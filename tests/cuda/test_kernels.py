@@ -15,6 +15,7 @@ from gradtx.compiler.ir import operations
 from gradtx.compiler.planning import buckets
 from gradtx.compiler.runtime import tiling
 from gradtx.compiler.tracing import unrolling
+from gradtx.core.devices import triton_target
 from tests.support.low_bits import assert_agrees_with_eager
 from tests.support.runs import (
     ALL_STATS,
@@ -175,7 +176,9 @@ def test_fold_matches_torch_at_every_width(outer, depth, inner, is_max):
     results, count = partials.new_zeros(outer * inner + 1), outer * inner
     partials[-1, -1, -1] = math.nan if count > 1 else 0
     job = tiling.FoldJob(partials.data_ptr(), results.data_ptr(), depth, inner, 0, count, is_max)
-    triton_backend.jit_function(triton_fold.FOLD)[(1,)](torch.tensor(job, device=DEVICE), **triton_backend.OPTIONS)
+    triton_backend.jit_function(triton_fold.FOLD)[(1,)](
+        torch.tensor(job, device=DEVICE), **triton_backend.options(triton_target(torch.device(DEVICE)))
+    )
     assert_close(results, [*(partials.amax(1) if is_max else partials.sum(1)).flatten().tolist(), 0], rtol=1e-12)
 
 

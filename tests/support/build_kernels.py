@@ -14,12 +14,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gradtx.compiler.backends.triton_backend import OPTIONS, jit_function
+from gradtx.compiler.backends.triton_backend import jit_function, options
+from gradtx.core.devices import TritonTarget
 
 
 def build(source, capability):
     target = GPUTarget("cuda", capability, 32)
-    built = triton.compile(ASTSource(jit_function(source), {"args": "*i64"}), target=target, options=OPTIONS)
+    built = triton.compile(
+        ASTSource(jit_function(source), {"args": "*i64"}), target=target, options=options(TritonTarget())
+    )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(built.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)

@@ -63,13 +63,13 @@ def _report(own, rank, code):
     return f"Rank {rank} {ending}:\n{(own / f'{rank}.log').read_text(errors='replace')[-_LOG_CHARACTERS:]}"
 
 
-def serve(find, world, rank, own, *names):
+def serve(find, world, rank, own, *names, backend="gloo"):
     """Be one rank. `find(world, name)` gives a scenario, and the rest is the command line."""
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_COLLECTIVE_SECONDS)
-    dist.init_process_group("gloo", f"file://{own}/store", timeout, int(world), int(rank))
+    dist.init_process_group(backend, f"file://{own}/store", timeout, int(world), int(rank))
     for position, name in enumerate(names):
         try:
             find(int(world), name)()

@@ -59,7 +59,7 @@ def owners_match_one_process(name, layout, compile):
     with mock.patch.object(buckets, "BUCKET_ELEMENTS", 30):
         opt = assert_shards_match_one_process(RULES[name](), steps(), mesh, lambda _: placements, compile, tolerance)
     if name == "soap":
-        state = opt.state[opt.param_groups[0]["params"][0]]
+        state = opt.state_dict()["state"][0]
         assert state["basis_1"].to_local().numel() < 25
         opt.eval()
 
@@ -121,6 +121,33 @@ def explain_counts_the_collectives_of_periodic_rules():
     opt.step()
     plain, due = count_collectives(opt.step), count_collectives(opt.step)
     assert f"Collectives: {plain}, and up to {due - plain} more" in opt.explain()
+
+
+@scenario(2)
+@scenario(3)
+def preconditioners_stay_with_their_owners_and_go_into_shards_for_a_checkpoint():
+    params = parameters({str(at): (6, 60) for at in range(6)})
+    opt = gx.Optimizer(params.items(), gx.soap(0.01, precondition_frequency=2))
+    opt.step()
+    for _ in range(2):
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sending:
+            opt.step(), opt.step()
+        own_basis = 4 * 60 * 60 * len(params) / dist.get_world_size()
+        assert max(call.args[1].nbytes for call in sending.call_args_list) < own_basis / 2
+        held = [opt.state[param]["basis_1"].shape for param in params.values()]
+        assert held.count((60, 60)) == len(params) // dist.get_world_size() == len(params) - held.count((0,))
+        for entries in whole(opt.state_dict()["state"]).values():
+            assert_close(entries["basis_1"] @ entries["basis_1"].T, torch.eye(60))
+
+
+@scenario(4)
+def stepping_inside_backward_warns_under_hsdp():
+    net = nn.Linear(2, 2)
+    fully_shard(net, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
+    opt = gx.Optimizer(net.parameters(), gx.sgd(0.1), in_backward=True, compile=False)
+    with pytest.warns(UserWarning, match="almost no memory under HSDP"):
+        net(torch.ones(2)).sum().backward()
+    opt.step()
 
 
 @scenario(2)

@@ -1,5 +1,7 @@
 """Plans that build no kernels."""
 
+import contextlib
+import sys
 from unittest import mock
 
 import torch
@@ -17,7 +19,7 @@ def planned(tx, shapes, dtype=torch.float32):
     """The Triton back end and a workspace, for a model that has no memory."""
     opt = gx.Optimizer([torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes], tx)
     parameters, _ = opt._tracker.read(opt._holdings)
-    steps = plan(trace(opt._resolved, parameters, parameters.members, opt.inputs, None))
+    steps = plan(trace(opt._resolved, parameters, parameters.members, opt.inputs, False))
     geometry = geometry_of(steps.step, parameters.group_count)
     workspace = Workspace(steps, geometry, parameters.device)
     return TritonBackend(steps, geometry, parameters.device), workspace
@@ -27,6 +29,12 @@ class _InPlaceOfKernels(TorchBackend):
     name = "torch, in the place of kernels"
 
 
+@contextlib.contextmanager
 def without_kernels():
     """Compiled steps run their plans on the torch back end, which builds nothing."""
-    return mock.patch.multiple(building, build=lambda *_: _InPlaceOfKernels())
+    sim = sys.modules.get("tests.support.sim")
+    with (
+        sim.with_kernels(False) if sim else contextlib.nullcontext(),
+        mock.patch.multiple(building, build=lambda *_: _InPlaceOfKernels()),
+    ):
+        yield

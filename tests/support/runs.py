@@ -1,6 +1,7 @@
 """An optimizer over a dict of parameters, stepped with given gradients."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
 import gradtx as gx
 
+DEVICE = None  # Of a run's parameters. With none, they stay where they are.
 SHAPES = {"embed": (6, 3), "weight": (3, 4), "bias": (4,), "conv": (2, 2, 3), "gain": ()}
 ALL_STATS = ("norm", "l1", "rms", "avg", "min", "max")
 
@@ -58,10 +60,16 @@ def saved_and_loaded(state_dict):
 
 
 class Run:
-    def __init__(self, tx, params, compile=True, dtype=None, **options):
-        """`params` maps names to tensors or lists. Anything else is the one parameter, `p`."""
+    def __init__(self, tx, params, compile=True, dtype=None, devices=None, **options):
+        """`params` maps names to tensors or lists. Anything else is the one parameter, `p`.
+
+        The parameters take the `devices` in turn.
+        """
         params = params if isinstance(params, dict) else {"p": params}
-        self.params = {name: torch.as_tensor(value, dtype=dtype).detach().clone() for name, value in params.items()}
+        self.params = {
+            name: torch.as_tensor(value, dtype=dtype).detach().to(device, copy=True)
+            for (name, value), device in zip(params.items(), itertools.cycle(devices or [DEVICE]))
+        }
         self.opt = gx.Optimizer(
             [(n, p.requires_grad_()) for n, p in self.params.items()], tx, compile=compile, **options
         )
@@ -102,7 +110,7 @@ def assert_same_bits(got, expected):
     def described(tree):
         leaves = {keystr(path): leaf.detach() for path, leaf in tree_leaves_with_path(tree) if leaf is not None}
         return {
-            path: leaf.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            path: leaf.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
             for path, leaf in leaves.items()
         }
 

@@ -6,13 +6,13 @@ MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 class Calls(TorchDispatchMode):
-    def __init__(self, *names):
+    def __init__(self, *names, of=0):
         super().__init__()
-        self.names, self.shapes = names, []  # Of each call's first argument.
+        self.names, self.position, self.shapes = names, of, []  # Of that argument of each call.
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in self.names:
-            self.shapes.append(tuple(args[0].shape))
+            self.shapes.append(tuple(args[self.position].shape))
         return func(*args, **kwargs or {})
 
 

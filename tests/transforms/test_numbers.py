@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradtx as gx
-from gradtx.core import numerics
+from gradtx.core import devices
 from tests.support.runs import (
     ALL_STATS,
     Run,
@@ -274,7 +274,7 @@ def test_a_device_without_float64_needs_none(monkeypatch, tx):
     schedule = gx.schedules.linear(2.0, 1.0, 3)
     tx = gx.chain(gx.record("grad", ALL_STATS), gx.skip_on_spike(4), gx.clip_by_global_norm(schedule), tx)
     expected = Run(tx, random_tree(0), False).step(random_tree(1, scale=1e20), loss=1.0).train(range(3))
-    monkeypatch.setattr(numerics, "FLOAT64_DEVICES", ())
+    monkeypatch.setitem(devices.KINDS, "cpu", devices.KINDS["cpu"]._replace(has_float64=False))
     with RefuseFloat64():
         run = Run(tx, random_tree(0), False).step(random_tree(1, scale=1e20), loss=1.0).train(range(3))
     assert_close(run.params, expected.params, atol=1e-3)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.codecs import NOISE_COUNT, Codec
+from gradtx.core.devices import HOST, moved
 from gradtx.core.entries import Coding, EntrySpec, encoded_in_pieces
 from gradtx.core.migration import holds_values
 from gradtx.core.numerics import working_dtype
@@ -18,7 +19,10 @@ from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.tensors.memory import is_lazy, require_memory
+from gradtx.tensors.parameters import can_stay_with_owner
 from gradtx.tensors.sharding import Shards, is_dtensor, local, whole
+
+OWNER = "gradtx_owner"  # In the state of a parameter whose preconditioners lie with one rank. See `owners.py`.
 
 
 class KeptEntry(NamedTuple):
@@ -93,7 +97,12 @@ class EntryMaker:
 
     def fit(self, name: str, route: Route, param: Tensor, state: dict[str, Any], to_device: bool) -> None:
         """Make the entries follow the parameter."""
-        kept = self.kept(name, route, param)
+        every = self.kept(name, route, param)
+        kept = {key: own for key, own in every.items() if not is_with_owner(state, key, own, param)}
+        for key in every.keys() - kept.keys():
+            state[key] = _writable(
+                state[key].to(param.device if to_device else state[key].device, every[key].spec.dtype)
+            )
         for key, own in kept.items():
             state[key] = as_entry(state[key], own)
             _check(
@@ -104,10 +113,10 @@ class EntryMaker:
             )
         for key, own in kept.items():
             if holds_values(own.spec, state[key]):
-                state |= _encoded_anew(key, state[key], kept, name, param)
+                state |= _encoded_anew(key, state[key], every, name, param)
         for key, own in kept.items():
             state[key] = fitted(state[key], own.spec, name, param, param.device if to_device else state[key].device)
-        for key in (state.keys() & self._keys) - kept.keys():
+        for key in (state.keys() & self._keys) - every.keys():
             del state[key]
 
     def foreign_keys(self, keys: Iterable[str]) -> list[str]:
@@ -121,12 +130,19 @@ class EntryMaker:
     def fit_shared(self, shared: MutableMapping[str, Entries], device: torch.device) -> None:
         for stage, name, fresh in self._initial_shared(device):
             _check(shared[stage][name], fresh.shape, f"The state {name!r} of {stage}", "Delete it to start it afresh.")
-            shared[stage][name] = _writable(shared[stage][name].to(fresh.device, fresh.dtype))
+            shared[stage][name] = _writable(moved(shared[stage][name], fresh.device).to(fresh.dtype))
 
     def _initial_shared(self, device: torch.device) -> list[tuple[str, str, Tensor]]:
         states = {placed.name: placed.initial_shared(device) for placed in self._resolved.stages}
         states[CHAIN] = initial_counts(device)
         return [(stage, *item) for stage, entries in states.items() for item in entries.items()]
+
+
+def is_with_owner(state: dict[str, Any], key: str, own: KeptEntry, param: Tensor) -> bool:
+    """Whether the entry is whole on one rank, and empty on the others."""
+    if OWNER not in state or not is_dtensor(param) or not can_stay_with_owner(own.spec, own.shape):
+        return False
+    return type(state[key]) is Tensor and state[key].shape in (own.shape, (0,))
 
 
 def as_entry(value: Any, own: KeptEntry) -> Any:
@@ -135,7 +151,7 @@ def as_entry(value: Any, own: KeptEntry) -> Any:
         return value
     if not own.spec.dtype.is_floating_point and not (abs(value) < 2**62 and value == int(value)):
         return value
-    return torch.tensor(value, dtype=own.spec.dtype, device="cpu")
+    return torch.tensor(value, dtype=own.spec.dtype, device=HOST)
 
 
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:

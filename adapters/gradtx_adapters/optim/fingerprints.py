@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from gradtx.core.codecs import Codec, encoded
+from gradtx.core.devices import HOST
 
 # {"block": size or 0, "codes": [...], "extras": {name: [...]}}. It has no codes if the codec refuses the probe.
 Fingerprint: TypeAlias = dict[str, Any]
@@ -20,7 +21,7 @@ _PROBE = (0.4, -0.3, 0.11, -0.05, 0.02, 0.007, -0.002, 0.0)
 @functools.lru_cache(maxsize=256)
 def fingerprint(codec: Codec, rank: int) -> Fingerprint:
     """For the state of parameters with so many dimensions."""
-    probe = torch.tensor(_PROBE, dtype=torch.float32, device="cpu")
+    probe = torch.tensor(_PROBE, dtype=torch.float32, device=HOST)
     try:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)

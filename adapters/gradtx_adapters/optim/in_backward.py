@@ -2,22 +2,24 @@
 
 The first step sorts the parameters into portions, in the order in which their gradients arrive. Later steps run each
 portion when its last gradient is there, and whatever is left when backward ends.
+
+Autograd has a thread for each device. A portion lies on one device, and during backward only that thread runs it.
 """
 
 import math
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from gradtx import torch_internals
-from gradtx.core.numerics import without_autocast
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
@@ -28,6 +30,7 @@ from gradtx_adapters.optim.backward_hooks import Hooks, count_reentrant_checkpoi
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.portion_chains import combined_parts, portion_chains
 from gradtx_adapters.optim.portions import MetricJoiner, Portion, Start
+from gradtx_adapters.optim.streams import GradientStreams
 
 # A portion is full at this share of all the elements. So launches stay few, and so do the gradients that are alive.
 _SHARE, _LEAST_ELEMENTS = 1 / 32, 1 << 18
@@ -48,8 +51,8 @@ class _OpenStep:
     stepped: set[int] = field(default_factory=set)
     reports: dict[Portion, list[Metrics]] = field(default_factory=dict)
     waiting_elements: int = 0
-    unsorted_elements: int = 0  # Of the ready ones that no portion has.
-    streams: set[Any] = field(default_factory=set)  # FSDP2 brings gradients on a stream of its own.
+    unsorted_elements: Counter[torch.device] = field(default_factory=Counter)  # Of the ready ones in no portion.
+    streams: GradientStreams = field(default_factory=GradientStreams)
     backward: int | None = None
     is_running: bool = False  # Whether that backward has yet to end well.
 
@@ -65,12 +68,13 @@ class InBackward:
         self._last = self._new_portion(self._chains.last, [], Role.ENTRY)
         # Such a rule acts on a parameter with no gradient too, so its portion must run exactly once.
         self._runs_once = any(rule.always for placed in resolved.stages for rule in placed.stage.rules)
-        self.hooks = Hooks(self._arrived)
+        self.hooks, self._lock = Hooks(self._arrived), threading.RLock()
         self.open: _OpenStep | None = None
         self.portions: list[Portion] = []
         self._parameters: ParameterSet | None = None
         self._portion_of: dict[int, Portion] = {}
         self._sizes: list[int] = []
+        self._devices: list[torch.device] = []
         self._full = 0.0
         self._joiner: MetricJoiner | None = None
         # Under reentrant checkpoints a shared weight's gradient comes in parts, and nothing tells which is the last. So
@@ -117,10 +121,9 @@ class InBackward:
             for portion in self.portions:
                 if portion not in step.reports or any(start.params[each].grad is not None for each in portion.members):
                     self._run(step, portion)
-            self._join_streams(step)
+            step.streams.join()
             parts = combined_parts(self._chains.parts, [each for runs in step.reports.values() for each in runs])
-            with without_autocast(start.parameters.device):
-                step.reports[self._last] = [self._last.run(start, parts)]
+            step.reports[self._last] = [self._last.run(start, parts)]
             if self._joiner is None:
                 names = metric_names(self._resolved, ((each.name, each.route) for each in start.parameters.tracked))
                 self._joiner = MetricJoiner(names, step.reports)
@@ -135,6 +138,10 @@ class InBackward:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _arrived(self, param: Tensor) -> None:
+        with self._lock:
+            self._receive(param)
+
+    def _receive(self, param: Tensor) -> None:
         backward, is_nested = torch_internals.current_backward(), is_in_nested_backward()
         is_outermost = not is_nested and backward >= 0
         try:
@@ -162,8 +169,7 @@ class InBackward:
                     f"more of the gradient of {name!r} came after it was stepped. Call step() after each backward, and "
                     "checkpoint with use_reentrant=False, or else pass the first loss to observe"
                 )
-            if param.is_cuda:
-                step.streams.add(torch.cuda.current_stream(param.device))
+            step.streams.note_arrival(param)
             is_counting = bool(self._checkpoints) and self._checkpoints not in self._counted
             parts = self._arrivals.get(name, 0 if is_nested or self._checkpoints else 1)
             if step.arrivals[position] == parts == 1 and not is_counting:
@@ -192,17 +198,18 @@ class InBackward:
     def _take(self, step: _OpenStep, position: int) -> None:
         step.ready[position] = None
         step.waiting_elements += self._sizes[position]
+        device = self._devices[position]
         if position not in self._portion_of:
-            step.unsorted_elements += self._sizes[position]
-            if step.unsorted_elements >= self._full:
-                step.unsorted_elements = 0
-                self._add_portion([each for each in step.ready if each not in self._portion_of])
+            step.unsorted_elements[device] += self._sizes[position]
+            if step.unsorted_elements[device] >= self._full:
+                step.unsorted_elements[device] = 0
+                self._add_portion([each for each in self._on(device, step.ready) if each not in self._portion_of])
         portion = self._portion_of.get(position)
         if portion and all(each in step.ready or each in step.stepped for each in portion.members):
             self._run(step, portion)
         elif step.waiting_elements > 3 * self._full and not self._runs_once:
             # Some are waiting for parameters that this step does not use, such as experts that got no token.
-            for portion in self._portions_with(step.ready):
+            for portion in self._portions_with(self._on(device, step.ready)):
                 if all(each in step.ready or step.start.params[each].grad is None for each in portion.members):
                     self._run(step, portion)
 
@@ -224,6 +231,7 @@ class InBackward:
             check_watched_entries(self._resolved, start.parameters)
             self.portions, self._portion_of, self._joiner = [], {}, None
             self._sizes = [math.prod(member.param.shape) for member in start.parameters.tracked]
+            self._devices = [member.param.device for member in start.parameters.tracked]
             self._full = max(_LEAST_ELEMENTS, _SHARE * sum(self._sizes))
         if start.parameters is not self._parameters:
             self.hooks.attach(start.params)
@@ -233,14 +241,20 @@ class InBackward:
 
     def _sort(self, positions: list[int]) -> None:
         """Into new portions. There is always one, to give the totals their parts."""
-        members, elements = [], 0
-        for position in positions:
-            members.append(position)
-            if (elements := elements + self._sizes[position]) >= self._full:
+        for device in dict.fromkeys(self._devices[each] for each in positions):
+            members, elements = [], 0
+            for position in self._on(device, positions):
+                members.append(position)
+                if (elements := elements + self._sizes[position]) >= self._full:
+                    self._add_portion(members)
+                    members, elements = [], 0
+            if members:
                 self._add_portion(members)
-                members, elements = [], 0
-        if members or not self.portions:
-            self._add_portion(members)
+        if not self.portions:
+            self._add_portion([])
+
+    def _on(self, device: torch.device, positions: Iterable[int]) -> list[int]:
+        return [each for each in positions if self._devices[each] == device]
 
     def _add_portion(self, members: list[int]) -> None:
         self.portions.append(self._new_portion(self._chains.early, members, Role.OLD_ENTRY))
@@ -252,8 +266,8 @@ class InBackward:
 
     def _run(self, step: _OpenStep, portion: Portion) -> None:
         start = step.start
-        self._join_streams(step)
-        with without_autocast(start.parameters.device), signals_deferred():
+        step.streams.join()
+        with signals_deferred():
             report = portion.run(start, {})
             step.reports.setdefault(portion, []).append(report)
             for position in portion.members:
@@ -262,12 +276,7 @@ class InBackward:
                 if position in step.ready:
                     del step.ready[position]
                     step.waiting_elements -= self._sizes[position]
-                start.params[position].grad = None
-
-    def _join_streams(self, step: _OpenStep) -> None:
-        for stream in step.streams:
-            if stream != (current := torch.cuda.current_stream(stream.device)):
-                current.wait_stream(stream)
+                step.streams.free_gradient(start.params[position])
 
     @contextmanager
     def _changing(self, step: _OpenStep) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Unscaling for `GradScaler`, as a stage in front of the chain.
 
 A scaler normally drops an overflowed step without telling the optimizer, and the loss that was observed for it
-would then count toward the next one. So an optimizer whose chain takes inputs unscales for itself.
+would then count toward the next one. To decide that, it also waits for the device. So an optimizer unscales for itself
+if its chain takes inputs, or its parameters are on an accelerator.
 """
 
 from torch import Tensor

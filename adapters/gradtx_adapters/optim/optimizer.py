@@ -16,15 +16,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtx import torch_internals
 from gradtx.config.reading import Config, from_config
 from gradtx.core import Transform, chain
+from gradtx.core.devices import traits, without_autocast
 from gradtx.core.hyperparameters import Scalar
-from gradtx.core.numerics import wide_scalar, without_autocast
+from gradtx.core.numerics import wide_scalar
 from gradtx.core.reporting import SKIPS
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.transform import TreeState, home_device
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
 from gradtx.execution.stepper import Stepper
-from gradtx.tensors.parameters import ParameterSet
+from gradtx.tensors.parameters import ParameterSet, StepTensors
 from gradtx.tensors.sharding import whole
 from gradtx.transforms import cleaning, precision
 from gradtx_adapters.optim import checkpoints, groups, pure_states, reports, swapping, true_weights
@@ -132,6 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         if shard_group is None:
             routes = [groups.route_of(self._resolved, group) for group in self.param_groups for _ in group["params"]]
             self._resolved.check_routes(dict(zip(groups.names(self.param_groups), routes, strict=True)))
+        self._choose_unscaling(gets_fresh_inputs=False)
         self._attach_hooks()
 
     def _assemble(self) -> None:
@@ -155,11 +157,12 @@ class Optimizer(torch.optim.Optimizer):
         if self._in_backward:
             self._backward = InBackward(self._resolved, self._stepper, self._tracker.maker, self._start_in_backward)
         self._call: dict[str, Any] = {}  # The keywords of a step inside backward, while its closure runs.
-        self._choose_unscaling(gets_fresh_inputs=False)
 
     def _choose_unscaling(self, gets_fresh_inputs: bool) -> None:
         """See `loss_scaling.py`. Inside backward it only notices a scaler."""
-        torch_internals.set_unscales(self, self._in_backward or (bool(self._resolved.inputs) and not gets_fresh_inputs))
+        self._gets_fresh_inputs = gets_fresh_inputs
+        is_needed = bool(self._resolved.inputs) or traits(self._tracker.device(self.param_groups)).is_accelerator
+        torch_internals.set_unscales(self, self._in_backward or (is_needed and not gets_fresh_inputs))
 
     def _attach_hooks(self) -> None:
         if self._backward:
@@ -333,6 +336,7 @@ class Optimizer(torch.optim.Optimizer):
     def _start_in_backward(self) -> Start:
         """All that can refuse a step, before its first portion."""
         self._require_training()
+        self._stepper.check_capture(self._tracker.device(self.param_groups))
         self._stepper.require_whole()
         if self._stepper.metrics is None:
             self._ranks.check_in_backward(groups.parameters(self.param_groups))
@@ -348,8 +352,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"The chain needs {missing[0]!r} while backward runs. Call observe({missing[0]}=...) before it."
             )
         scalars = groups.read_scalars(self._resolved, self.param_groups, self._call)
-        parameters, tensors = self._tracker.read(self._holdings)
-        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
+        parameters, tensors = self._read_for_step()
         self._stepper.collectives.start_step(parameters, None)
         inputs = self._averaged(self._resolved, parameters, given)
         return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), scalars, inputs)
@@ -376,6 +379,13 @@ class Optimizer(torch.optim.Optimizer):
             self._call.clear()
         return loss
 
+    def _read_for_step(self) -> tuple[ParameterSet, StepTensors]:
+        parameters, tensors = self._tracker.read(self._holdings)
+        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
+        if self._tracker.hand_to_owners(self._holdings):
+            return self._tracker.read(self._holdings)
+        return parameters, tensors
+
     def _averaged(self, resolved: ResolvedChain, parameters: ParameterSet, given: dict[str, Any]) -> dict[str, Scalar]:
         scalars = {name: _scalar(given[name]) for name in resolved.inputs if name in given}
         return self._ranks.average(resolved, parameters, self._stepper.collectives, scalars)
@@ -395,13 +405,13 @@ class Optimizer(torch.optim.Optimizer):
             given = given | {"found_inf": found_inf, "grad_scale": 1.0 if scale is None else scale}
         scalars = groups.read_scalars(resolved, self.param_groups, call)
         stepper = self._stepper
+        stepper.check_capture(self._tracker.device(self.param_groups))
         stepper.require_whole()
         self._views.check_deepspeed()
-        parameters, tensors = self._tracker.read(self._holdings)
-        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
+        parameters, tensors = self._read_for_step()
         stepper.collectives.start_step(parameters, tensors.grads)
         inputs = self._averaged(resolved, parameters, given)
-        with without_autocast(parameters.device):
+        with without_autocast(*parameters.devices):
             stepper.step(
                 resolved, parameters, tensors, scalars, inputs, on_write=partial(self._end_step, resolved, parameters)
             )
@@ -410,6 +420,7 @@ class Optimizer(torch.optim.Optimizer):
         metrics = self._stepper.metrics
         assert metrics is not None
         self._observed.clear()
+        self._choose_unscaling(self._gets_fresh_inputs)  # The model may have moved to a device.
         self._viewer.last = metrics, resolved, parameters.tracked
         self._record.note(metrics, resolved, parameters)
 
@@ -494,11 +505,15 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones."""
+        """Plain data that loads under `weights_only=True`. As in torch, its tensors are the live ones.
+
+        If sharded parameters have preconditioners, as with SOAP under FSDP2, every rank must call it.
+        """
         if is_being_prepared():
             return checkpoints.stateless(self.param_groups)
         self._require_whole("state_dict()")
         trained = self._tracker.make_state_fit(self._holdings, to_device=False)
+        self._tracker.return_to_shards(trained, self._holdings)
         # torch cannot save the state of a parameter that has left the groups.
         stored, present = self._stored_state, set(map(id, groups.parameters(self.param_groups)))
         self.state = {key: each for key, each in stored.items() if id(key) in present or not isinstance(key, Tensor)}
@@ -572,6 +587,7 @@ class Optimizer(torch.optim.Optimizer):
         self._assemble()
         self._tracker.note_parameters(self.param_groups)
         self._views.note(self.param_groups)
+        self._choose_unscaling(gets_fresh_inputs=False)
         self._attach_hooks()
 
     @property

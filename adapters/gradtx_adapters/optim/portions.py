@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradtx.core.devices import moved, without_autocast
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.metrics import MetricLister, Metrics
@@ -45,7 +46,9 @@ class Portion:
             self._described = tracked, dataclasses.replace(tracked, shared=shared, is_partial=True)
         parameters, inputs = self._described[1], {**start.inputs, **more_inputs}
         self.stepper.collectives.start_step(parameters, tensors.grads)
-        return self._listed(self.stepper.step(self.resolved, parameters, tensors, start.scalars, inputs))
+        with without_autocast(*parameters.devices):
+            metrics = self._listed(self.stepper.step(self.resolved, parameters, tensors, start.scalars, inputs))
+        return Metrics(metrics.positions, moved(metrics.vector, start.parameters.metric_device))
 
     def _holdings(self, start: Start) -> Holdings:
         groups: list[Group] = [

@@ -1,13 +1,15 @@
 """What ranks must agree on before a step."""
 
+import warnings
 import zlib
 from collections.abc import Collection
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradtx.core.devices import has_float64
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.resolving import ResolvedChain
@@ -21,6 +23,14 @@ from gradtx_adapters.optim.partial_views import NEEDS_SHARD_GROUP
 def _as_vector(value: Scalar, device: torch.device) -> Tensor:
     """Its dtype does not matter, since it is joined with wide numbers."""
     return (value if isinstance(value, Tensor) and value.device == device else wide_scalar(value, device)).view(1)
+
+
+def _is_hybrid_sharded(param: Any) -> bool:
+    if not is_dtensor(param) or param.device_mesh.ndim < 2:
+        return False
+    return bool(
+        param.placements[0].is_replicate() and param.device_mesh.size(0) > 1 and not param.placements[1].is_replicate()
+    )
 
 
 class Ranks:
@@ -54,6 +64,12 @@ class Ranks:
                 "in_backward=True does not work under DDP or the like, which averages gradients after they arrive. "
                 "Use FSDP2 (fully_shard), or pass replica_group=False if this rank trains a model of its own."
             )
+        if any(map(_is_hybrid_sharded, params)):
+            warnings.warn(
+                "in_backward=True saves almost no memory under HSDP, because torch holds every gradient's buffer until "
+                "backward ends. It does save it under FSDP2 with no replicas.",
+                stacklevel=2,
+            )
 
     def average(
         self, resolved: ResolvedChain, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]
@@ -65,10 +81,10 @@ class Ranks:
         if not groups:
             resolved.require_inputs(given)
             return given
+        device = parameters.metric_device
         # The sum of these digests and of their squares shows whether all ranks have the same.
         shapes = [member.param.shape for member in parameters.tracked] if self._compares_models else []
-        model = float(zlib.crc32(repr(shapes).encode()) % 4096)
-        device = parameters.device
+        model = float(zlib.crc32(repr(shapes).encode()) % (4096 if has_float64(device) else 64))
         known_here = (*(float(name in given) for name in resolved.inputs), model, model * model, 1.0)
         if (known_here, device) not in self._constants:
             self._constants[known_here, device] = torch.stack([wide_scalar(each, device) for each in known_here])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import reporting
+from gradtx.core.devices import HOST
 from gradtx.core.reporting import KEPT_SKIPS, Guard
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
@@ -99,7 +100,7 @@ class SkipRecord:
             if name in self.counts and not self.counts[name].is_meta:
                 self.counts[name].fill_(saved[name])
             else:
-                self.counts[name] = torch.tensor(saved[name], device="cpu")
+                self.counts[name] = torch.tensor(saved[name], device=HOST)
         for ring in self._rings.values():
             ring.rows.zero_()
         self._decoded, self._reported = [Skip(**each) for each in saved["latest"]], saved["steps"]

@@ -8,22 +8,24 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
+from gradtx.core.devices import HOST
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, fallback_reason
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
-from gradtx.tensors.sharding import Shards
+from gradtx.tensors.sharding import Shards, is_dtensor
 from gradtx_adapters.optim import groups as param_groups
-from gradtx_adapters.optim.entries import EntryMaker
+from gradtx_adapters.optim import owners
+from gradtx_adapters.optim.entries import OWNER, EntryMaker, is_with_owner
 from gradtx_adapters.optim.groups import Group
 
 _GRAD, _VALUES = operator.attrgetter("grad"), operator.methodcaller("values")
@@ -60,11 +62,18 @@ class ParamTracker:
         self.may_lack_state = True
         self._ids: list[int] = []  # Of the parameters, when they were last seen.
         self._snapshot: _Snapshot | None = None
+        self._has_state_for_owners = False  # In shards, when the snapshot was taken.
 
     @property
     def inspector(self) -> Inspector:
         assert self._snapshot is not None
         return self._snapshot.inspector
+
+    def device(self, groups: list[Group]) -> torch.device:
+        """An accelerator, if any parameter was on one when they were last read."""
+        if self._snapshot:
+            return self.inspector.parameters.metric_device
+        return next((param.device for param in param_groups.parameters(groups) if not param.is_cpu), HOST)
 
     def note_parameters(self, groups: list[Group]) -> None:
         """State was put in place for these parameters, and some may have none."""
@@ -102,6 +111,32 @@ class ParamTracker:
         self.maker.fit_shared(holdings.shared, _home(holdings, trained))
         return trained
 
+    @torch.inference_mode(False)
+    def hand_to_owners(self, holdings: Holdings) -> bool:
+        """Whether there was anything to hand over since the last `read`. All ranks must call it."""
+        if not self._has_state_for_owners:
+            return False
+        found = list(self._with_owners(self.trained(holdings)))
+        turns = owners.in_turn((each.route, shards) for each, shards, _ in found)
+        for (each, shards, keys), turn in zip(found, turns, strict=True):
+            owners.hand_over(holdings.state[each.param], keys, shards, turn)
+        self._has_state_for_owners = False
+        return True
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def return_to_shards(self, trained: list[Trained], holdings: Holdings) -> None:
+        """All ranks must call it."""
+        for (name, route, _, param), shards, keys in self._with_owners(trained):
+            if OWNER in holdings.state[param]:
+                owners.return_to_shards(holdings.state[param], keys, self.maker.kept(name, route, param), shards)
+
+    def _with_owners(self, trained: list[Trained]) -> Iterator[tuple[Trained, Shards, list[str]]]:
+        for each in trained:
+            shards = Shards.of(each.name, each.param)
+            if shards and (keys := owners.keys_for_owner(self.maker.kept(each.name, each.route, each.param), shards)):
+                yield each, shards, keys
+
     def read(self, holdings: Holdings) -> tuple[ParameterSet, StepTensors]:
         """This step's tensors, checked. It looks closely only if something has changed since the last."""
         tensors = self._read(holdings)
@@ -134,13 +169,15 @@ class ParamTracker:
         members = []
         for position, (name, route, group, param) in enumerate(trained):
             spec, flat = TensorSpec.of(position, param), holdings.state[param]
-            slots = {
-                Slot(Role.ENTRY, own.placed.name, own.name): Operand(added(flat[key]), own.spec)
-                for key, own in self.maker.kept(name, route, param).items()
-            }
+            slots, owner = {}, None
+            for key, own in self.maker.kept(name, route, param).items():
+                entry = added(flat[key])
+                if is_with_owner(flat, key, own, param):
+                    entry, owner = entry._replace(shape=tuple(own.shape)), flat[OWNER]
+                slots[Slot(Role.ENTRY, own.placed.name, own.name)] = Operand(entry, own.spec)
             known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
             grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
-            members.append(TrackedParam(name, route, group, spec, grad_dtype, slots, Shards.of(name, param)))
+            members.append(TrackedParam(name, route, group, spec, grad_dtype, slots, Shards.of(name, param), owner))
         shared = {
             Slot(Role.ENTRY, stage, name): Operand.shared(added(entry))
             for stage, entries in holdings.shared.items()
@@ -152,6 +189,9 @@ class ParamTracker:
             described, fallback_reason=fallback_reason(described, written), takes_turns=takes_turns
         )
 
+        self._has_state_for_owners = any(
+            is_dtensor(holdings.state[each.param][key]) for each, _, keys in self._with_owners(trained) for key in keys
+        )
         contents, outline = _contents(holdings)
         # One tensor may stand in two places, so its identity would not do.
         ends = itertools.accumulate(map(len, holdings.state.values()), initial=len(self._ids))

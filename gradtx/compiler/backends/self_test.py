@@ -20,6 +20,7 @@ from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel, bodies
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
 from gradtx.compiler.runtime.tiling import Share, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
+from gradtx.core.devices import HOST
 
 _MEMBERS, _TRIES = 4, 3
 
@@ -109,7 +110,7 @@ def _randomize(workspace: Workspace, kernel: Kernel, seed: int) -> None:
             len(workspace.extents[node.family]) if not isinstance(node, GivenScalar | HasGradient) else 0
         ):
             operand = workspace.read(node, member)
-            values = torch.rand(operand.shape, generator=generator, dtype=torch.float32, device="cpu")
+            values = torch.rand(operand.shape, generator=generator, dtype=torch.float32, device=HOST)
             if node.dtype == torch.bool:
                 # Most gates must be open, or a kernel could pass by writing nothing.
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)

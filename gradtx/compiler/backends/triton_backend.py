@@ -14,9 +14,9 @@ from gradtx.compiler.codegen.printing import Extents, Printed
 from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel
 from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
 from gradtx.compiler.runtime.workspace import Geometry
+from gradtx.core.devices import TritonTarget, triton_target
 
-# Fused multiply-adds would round differently from torch. With no register limit, ptxas picks a low one and spills.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False} | ({} if torch.version.hip else {"maxnreg": 255})
+_THREADS = 128  # Of a program.
 
 _verified: set[tuple[torch.device, str]] = set()
 
@@ -25,7 +25,7 @@ class TritonBackend(NativeBackend):
     name = "Triton"
 
     def __init__(self, plan: Plan, geometry: list[Geometry], device: torch.device) -> None:
-        self._device = device
+        self._device, self._target = device, triton_target(device)
         super().__init__(plan, geometry)
 
     def blocks(self, kernel: TileKernel, sizes: list[Extents]) -> dict[Extents, list[int]]:
@@ -40,7 +40,8 @@ class TritonBackend(NativeBackend):
         return triton_fold.fold_width(results, depth)
 
     def print_kernel(self, kernel: Kernel, block: Extents | None) -> Printed:
-        return triton_printer.print_kernel(kernel, block, _rounds_to_bfloat16(self._device))
+        is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Its cast does not round to even.
+        return triton_printer.print_kernel(kernel, block, self._target.rounds_to_bfloat16 and not is_interpreted)
 
     def named(self, source: str, name: str) -> str:
         return "@triton.jit\n" + source.replace("kernel", name, 1).rstrip()
@@ -58,14 +59,14 @@ class TritonBackend(NativeBackend):
 
     def launcher(self, kernel: Printed | None, args: Tensor, count: int, elements: int) -> Launch:
         function = jit_function(kernel.source if kernel else triton_fold.FOLD)
-        return functools.partial(function[(count,)], args, **OPTIONS) if count else lambda: None
+        return functools.partial(function[(count,)], args, **options(self._target)) if count else lambda: None
 
 
-def _rounds_to_bfloat16(device: torch.device) -> bool:
-    """Whether a cast does it. Cards before sm_80 have none, and that of Triton's interpreter does not round to even."""
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return False
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+def options(target: TritonTarget) -> dict[str, int]:
+    # Fused multiply-adds would round differently from torch. With no register limit, ptxas picks a low one and spills.
+    return {"num_warps": _THREADS // target.lanes, "enable_fp_fusion": False} | (
+        {"maxnreg": 255} if target.is_nvidia else {}
+    )
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import torch
 
 from gradtx.compiler.ir.nodes import Node
 from gradtx.compiler.ir.operations import Op
+from gradtx.core.devices import HOST
 
 _INFINITY = 0x7F800000
 
@@ -26,7 +27,7 @@ class _Format(NamedTuple):
 @cache
 def _format(dtype: torch.dtype) -> _Format:
     info = torch.finfo(dtype)
-    samples = torch.tensor([-0.0, info.max, 1e30, math.inf, math.nan], dtype=torch.float32, device="cpu")
+    samples = torch.tensor([-0.0, info.max, 1e30, math.inf, math.nan], dtype=torch.float32, device=HOST)
     negative_zero, *codes = samples.to(dtype).view(torch.uint8).tolist()
     mantissa_bits = 3 if "e4m3" in str(dtype) else 2
     return _Format(mantissa_bits, 1 - round(math.log2(info.tiny)), bool(negative_zero), *codes)

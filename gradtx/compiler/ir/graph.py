@@ -24,6 +24,7 @@ from gradtx.compiler.ir.nodes import (
 )
 from gradtx.compiler.ir.operations import COMPARISONS, OPERATIONS, Op
 from gradtx.core.axes import Axes
+from gradtx.core.devices import HOST
 
 N = TypeVar("N", bound=Node)
 
@@ -33,7 +34,8 @@ class Unfusable(Exception):
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, wide: torch.dtype = torch.float64) -> None:
+        self.wide = wide  # Of hyperparameters and sums. It is float32 for a device that has no float64.
         self.nodes: list[Node] = []  # Arguments come before their users.
         self._known: dict[object, Node] = {}
 
@@ -44,6 +46,8 @@ class Graph:
             return known
         if node.dtype not in DTYPES and not node.is_opaque:
             raise Unfusable(f"uses {node.dtype}, which kernels do not have")
+        if node.dtype == torch.float64 != self.wide and not node.is_opaque:
+            raise Unfusable("has a formula that needs float64, which the device lacks")
         node.graph, node.id, self._known[key] = self, len(self.nodes), node
         self.nodes.append(node)
         return node
@@ -75,7 +79,7 @@ class Graph:
             args = tuple(arg.to(torch.int32) for arg in args)
         if len(constants := [arg for arg in args if isinstance(arg, Constant)]) == len(args):
             result = OPERATIONS[op].torch(
-                *(torch.tensor(each.value, dtype=each.dtype, device="cpu") for each in constants)
+                *(torch.tensor(each.value, dtype=each.dtype, device=HOST) for each in constants)
             )
             return self.constant(result.item(), result.dtype)
         return self.add(Elementwise(torch.bool if op in COMPARISONS else args[0].dtype, *_span(args), args, op=op))
@@ -129,27 +133,27 @@ class Graph:
         return self.add(Elementwise(node.dtype, family, axes, (node,), op=Op.COPY))
 
     def reduce(self, combination: Combination, node: Node, family: int, domain: Axes, over: Iterable[int]) -> Node:
-        """The float64 sum or maximum of `node`, laid out along `domain`, over some of those axes."""
-        node, remaining = node.to(torch.float64), set(over)
+        """The wide sum or maximum of `node`, laid out along `domain`, over some of those axes."""
+        node, remaining = node.to(self.wide), set(over)
         while remaining:
             # A kernel reduces adjacent axes only, so take the last such run first.
             run = [max(remaining)]
             while domain.index(run[-1]) and domain[domain.index(run[-1]) - 1] in remaining:
                 run.append(domain[domain.index(run[-1]) - 1])
             kept = tuple(axis for axis in domain if axis not in run)
-            node = self.add(Reduce(torch.float64, family, kept, (node,), combination=combination, domain=domain))
+            node = self.add(Reduce(self.wide, family, kept, (node,), combination=combination, domain=domain))
             domain, remaining = kept, remaining - set(run)
         return node
 
     def reduce_blocks(self, combination: Combination, node: Node, family: int, axes: Axes, size: int) -> Node:
-        """For each element, the float64 sum or the maximum of `node` over its block. `axes` are all of a member's."""
+        """For each element, the wide sum or the maximum of `node` over its block. `axes` are all of a member's."""
         node = node if node.axes == axes else self.spread(node, family, axes)
 
         def reduced(taken: Node) -> Node:
             return self.add(BlockReduce(taken.dtype, family, axes, (taken,), is_sum=combination == "sum", size=size))
 
         if combination == "sum":
-            return reduced(node.to(torch.float64))
+            return reduced(node.to(self.wide))
         if not node.dtype.is_floating_point:
             return reduced(node if node.dtype == torch.int64 else node.to(torch.int32))
         # A maximum of integers is vectorised everywhere, and these keys order floats by value, with NaN last.

@@ -194,7 +194,7 @@ class Bitcast(Node):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class BlockReduce(Node):
-    """For each element, the sum of its block in float64, or its block's maximum in int32 or int64.
+    """For each element, the wide sum of its block, or its block's maximum in int32 or int64.
 
     `core/blocks.py` defines the blocks. Tiles hold whole ones, so this ends no round.
     """
@@ -286,7 +286,7 @@ class PerMember(Stored):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Reduction(Stored):
-    """A float64 result that is ready only in the next round."""
+    """A result in the graph's wide dtype, which is ready only in the next round."""
 
     combination: Combination
 
@@ -326,10 +326,11 @@ class CallResult(Stored):
 class Call(Node):
     """Work that runs through torch between the kernels, once for each member."""
 
-    function: Called
+    function: Called | None = None  # None if it joins totals with those of other devices or ranks.
+    operations: tuple[str, ...] = ()  # If it does: "sum" or "max", for each.
     inputs: tuple[DimAxes | None, ...]  # None for an opaque tensor.
     outputs: tuple[DimAxes | None, ...]
-    stage: str | None = None  # None for an all-reduce between ranks, which cannot fail on bad input.
+    stage: str | None = None  # None if it joins totals, which cannot fail on bad input.
     reason: str = ""  # Why the stage's rule is not fused. It completes "it ...".
     # What the rule has declared:
     in_buckets: bool = False

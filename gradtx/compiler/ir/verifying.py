@@ -105,9 +105,9 @@ def _has_right_dtypes(node: Node) -> bool:
         case kinds.Bitcast():
             return node.dtype.itemsize == dtypes[0].itemsize
         case kinds.BlockReduce(is_sum=is_sum):
-            return node.dtype == dtypes[0] in ((torch.float64,) if is_sum else (torch.int32, torch.int64))
+            return node.dtype == dtypes[0] in ((node.graph.wide,) if is_sum else (torch.int32, torch.int64))
         case kinds.Reduction():
-            return node.dtype == dtypes[0] == torch.float64
+            return node.dtype == dtypes[0] == node.graph.wide
         case kinds.Store(target=target, value=value):
             return target.is_opaque or target.dtype == value.dtype
     return True

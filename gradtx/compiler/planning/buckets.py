@@ -9,11 +9,15 @@ import torch.distributed as dist
 from gradtx.compiler.ir.nodes import SHARED, Call
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.core.axes import Axes
+from gradtx.core.devices import traits
 from gradtx.tensors.parameters import TrackedParam
 from gradtx.tensors.rank_groups import RankGroup
 
 # For each rank, with the opaque state. Muon's temporaries take about 16 bytes for each.
 BUCKET_ELEMENTS = 1 << 21
+# That suits a CPU's cache. An accelerator would be left waiting for Python, so it is given 1 GiB. The size may not
+# depend on the free memory, because ranks must agree on it.
+_ACCELERATOR_FACTOR = 32
 
 
 @dataclass(eq=False)
@@ -32,13 +36,16 @@ def buckets_of(step: StepGraph, calls: list[Call], replicas: dist.ProcessGroup |
         members, alike = step.members_of(family), defaultdict(list)
         own_calls = [call for call in calls if call.family == family]
         for position, member in enumerate(members):
-            alike[member.param.shape, member.shards].append(position)
-        for (shape, shards), positions in alike.items():
-            local_axes = _batch_axes(own_calls, len(shape))
-            rank_group, elements = RankGroup.of(shards, local_axes, replicas), _elements(members[positions[0]])
-            capacity = rank_group.size * max(1, BUCKET_ELEMENTS // elements)
+            alike[member.param.shape, member.shards, member.owner is not None].append(position)
+        for (shape, shards, have_owners), positions in alike.items():
+            local_axes, like = () if have_owners else _batch_axes(own_calls, len(shape)), members[positions[0]]
+            rank_group, elements = RankGroup.of(shards, local_axes, replicas), _elements(like)
+            room = BUCKET_ELEMENTS * (_ACCELERATOR_FACTOR if traits(like.param.device).is_accelerator else 1)
+            capacity = rank_group.size * max(1, room // elements)
             for first in range(0, len(positions), capacity):
-                bucket = Bucket(family, positions[first : first + capacity], rank_group, [], local_axes)
+                own = sorted((members[each].owner or 0, each) for each in positions[first : first + capacity])
+                owners = [owner for owner, _ in own if have_owners]
+                bucket = Bucket(family, [each for _, each in own], rank_group, owners, local_axes)
                 sized.append((elements * len(bucket.members), _cost(shape, local_axes), bucket))
     sized.sort(key=lambda each: -each[0])
     _choose_owners([each[1:] for each in sorted(sized, key=lambda each: -each[1])])
@@ -53,7 +60,7 @@ def _choose_owners(costed: list[tuple[int, Bucket]]) -> None:
         ranks = range(bucket.rank_group.size)
         load = loads.setdefault(bucket.rank_group, [0 for _ in ranks])
         each, rest = divmod(len(bucket.members), len(ranks))
-        bucket.owners = sorted([*ranks] * each + sorted(ranks, key=load.__getitem__)[:rest])
+        bucket.owners = bucket.owners or sorted([*ranks] * each + sorted(ranks, key=load.__getitem__)[:rest])
         for owner in bucket.owners:
             load[owner] += cost
 

@@ -36,8 +36,14 @@ class Evaluator:
     """A body, less what the known `gates` leave out. Values as large as a `full` load share a few buffers."""
 
     def __init__(
-        self, body: Body, device: torch.device, full: Collection[Node] = (), gates: Mapping[Node, bool] | None = None
+        self,
+        body: Body,
+        device: torch.device,
+        full: Collection[Node] = (),
+        gates: Mapping[Node, bool] | None = None,
+        copied: Collection[Node] = (),
     ) -> None:
+        """The caller puts the `copied` loads into buffers, so those can be overwritten once they have served."""
         self._same_as, arguments = _simplified(body, dict(gates or {}))
         self._clamps = _clamps(arguments)
         arguments |= {node: arguments[node][2:] for node in self._clamps}
@@ -52,7 +58,14 @@ class Evaluator:
         for node, args in computed.items():
             if isinstance(node, Bitcast):
                 self._owners[node] = self._owners.get(args[0], args[0])
-        self._instructions = self._with_buffers(computed, results, set(full))
+        self.buffers: dict[Node, int] = {}  # Among those of the node's dtype.
+        self._instructions = self._with_buffers(
+            computed, results, set(full), [each for each in self.loads if each in copied]
+        )
+
+    @property
+    def bytes_for_each_element(self) -> int:
+        return sum(dtype.itemsize for dtype, _ in {(node.dtype, number) for node, number in self.buffers.items()})
 
     def source_of(self, value: Node) -> Node:
         """The node whose memory holds a result. It may be one of the loads."""
@@ -80,14 +93,17 @@ class Evaluator:
         return lambda value: values[self._same_as.get(value, value)]
 
     def _with_buffers(
-        self, computed: dict[Node, tuple[Node, ...]], results: list[Node], full: set[Node]
+        self, computed: dict[Node, tuple[Node, ...]], results: list[Node], full: set[Node], copied: list[Node]
     ) -> list[_Instruction]:
         """A value takes over the buffer of one that is no longer needed."""
         last_users: dict[Node, Node | None] = {
             self._owners.get(arg, arg): node for node, args in computed.items() for arg in args
         }
         last_users |= dict.fromkeys(self._owners.get(node, node) for node in results)
-        instructions, buffers, made = [], dict[Node, int](), Counter[torch.dtype]()
+        instructions, buffers, made = [], self.buffers, Counter[torch.dtype]()
+        for node in copied:
+            buffers[node] = made[node.dtype]
+            made[node.dtype] += 1
         free: dict[torch.dtype, list[int]] = defaultdict(list)
         for node, args in computed.items():
             if isinstance(node, Index | BlockReduce) or not full.isdisjoint(args):
@@ -140,5 +156,4 @@ def _clamps(arguments: dict[Node, tuple[Node, ...]]) -> dict[Node, Callable[...,
 
 
 def _constant(node: Constant, device: torch.device) -> Tensor:
-    wide = torch.float64 if node.dtype.is_floating_point else node.dtype
-    return torch.full((), node.value, dtype=wide, device=device).to(node.dtype)
+    return torch.full((), node.value, dtype=node.dtype, device=device)

@@ -2,32 +2,37 @@
 
 import itertools
 from functools import partial
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import SHARED, Reduce, Stored
+from gradtx.compiler.ir.nodes import SHARED, Call, Reduce, Stored
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.compiler.planning.planner import Kernel, Round, ScalarKernel, bodies
-from gradtx.compiler.runtime.backend import Launch, Launches
+from gradtx.compiler.runtime.backend import Backend, Launch
 from gradtx.compiler.runtime.torch_calls import TorchCalls
 from gradtx.tensors.collectives import Collectives
+
+Action: TypeAlias = Launch | Call  # At a call the step pauses, to join its totals with others.
 
 
 class LaunchOrder:
     """The actions that only read, and then those from the first write on."""
 
-    def __init__(self, calls: TorchCalls, launches: Launches, collectives: Collectives) -> None:
-        self._calls, self._launches, self._collectives = calls, launches, collectives
+    def __init__(self, calls: TorchCalls, backend: Backend, collectives: Collectives) -> None:
+        self._calls, self._launches, self._collectives = calls, backend.launches(calls.workspace), collectives
         self._workspace, self._plan = calls.workspace, calls.plan
+        # After new tensors have been bound.
+        self._resend: list[Launch] = [self._workspace.send] * backend.works_on_addresses
         self._members = list(map(self._plan.step.members_of, range(len(self._plan.step.families))))
         self._starts = {
             node: list(itertools.accumulate(self._workspace.sizes(node.family, node.axes), initial=start))
             for node, start in self._workspace.reduced_starts.items()
         }
-        self.reading: list[Launch] = []
-        self.writing: list[Launch] = []
+        self.reading: list[Action] = []
+        self.writing: list[Action] = []
         self._actions = self.reading
         self.launch_count = self.all_reduce_count = 0
         self._whole = [each for each in self._plan.buckets if each.family not in self._plan.streamed_families]
@@ -48,11 +53,11 @@ class LaunchOrder:
         self._fold(each, None)
         for call in each.calls:
             if not call.stage:
-                self._actions.append(partial(self._calls.all_reduce_totals, call))
+                self._actions.append(call)
             own = [bucket for bucket in buckets if call.stage and bucket.family == call.family]
-            starts: list[list[Launch]] = [[partial(self._calls.start, call, bucket)] for bucket in own]
-            finishes: list[list[Launch]] = [[partial(self._calls.finish, call, bucket)] for bucket in own]
-            self._actions += _overlapped(own, starts, finishes) + [self._workspace.send] * bool(own)
+            starts: list[list[Action]] = [[partial(self._calls.start, call, bucket)] for bucket in own]
+            finishes: list[list[Action]] = [[partial(self._calls.finish, call, bucket)] for bucket in own]
+            self._actions += _overlapped(own, starts, finishes) + self._resend * bool(own)
         if each.is_writing:
             self._actions += [
                 partial(self._calls.write_opaque, bucket) for bucket in buckets if self._plan.opaque_stores
@@ -70,9 +75,9 @@ class LaunchOrder:
         self.writing += actions[actions.index(first_write) :]
         self._actions = self.writing
 
-    def _bucket(self, rounds: list[Round], bucket: Bucket) -> tuple[list[Launch], list[Launch], list[Launch]]:
+    def _bucket(self, rounds: list[Round], bucket: Bucket) -> tuple[list[Action], list[Action], list[Action]]:
         """Its actions up to the first wait for other ranks, those up to its writes, and the rest."""
-        parts: tuple[list[Launch], list[Launch], list[Launch]] = [], [], []
+        parts: tuple[list[Action], list[Action], list[Action]] = [], [], []
         self._actions = parts[0]
         for each in rounds:
             if each.is_writing:
@@ -87,7 +92,7 @@ class LaunchOrder:
             for call in (call for call in each.calls if call.family == bucket.family):
                 self._actions.append(partial(self._calls.start, call, bucket))
                 self._actions = parts[1]
-                self._actions += [partial(self._calls.finish, call, bucket), self._workspace.send]
+                self._actions += [partial(self._calls.finish, call, bucket), *self._resend]
         self._actions += [partial(self._calls.write_opaque, bucket), partial(self._calls.free, bucket)]
         return parts
 
@@ -100,7 +105,7 @@ class LaunchOrder:
         }
         if needing := [bucket for bucket in buckets if intermediates[bucket.family]]:
             self._actions += [partial(self._calls.allocate, intermediates[bucket.family], bucket) for bucket in needing]
-            self._actions.append(self._workspace.send)
+            self._actions += self._resend
 
     def _launch(self, work: Kernel | Round, bucket: Bucket | None) -> None:
         launches = self._launches.get((work, bucket), [])
@@ -128,9 +133,9 @@ class LaunchOrder:
         ]
 
 
-def _overlapped(buckets: list[Bucket], starts: list[list[Launch]], rests: list[list[Launch]]) -> list[Launch]:
+def _overlapped(buckets: list[Bucket], starts: list[list[Action]], rests: list[list[Action]]) -> list[Action]:
     """A bucket that has to travel starts before the one in front of it is computed."""
-    actions: list[Launch] = []
+    actions: list[Action] = []
     for position, rest in enumerate(rests):
         if position == 0 or not buckets[position].rank_group.mesh:
             actions += starts[position]

@@ -17,7 +17,8 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.planning.planner import Plan, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
 from gradtx.core.axes import full_dims
-from gradtx.tensors.memory import Strides, contiguous_strides, is_dense, plain, same_order, with_strides
+from gradtx.core.devices import HOST
+from gradtx.tensors.memory import Strides, contiguous_strides, is_dense, nowhere, plain, same_order, with_strides
 from gradtx.tensors.parameters import ParameterSet, StepTensors, TensorSpec, TrackedParam
 
 
@@ -105,7 +106,7 @@ class Operands:
 
     def _find(self, tensors: StepTensors, node: Node, spec: TensorSpec) -> Tensor:
         tensor = (tensors.grads if isinstance(node, Gradient) else tensors.written)[spec.position]
-        return torch.zeros(1, dtype=node.dtype, device=self.workspace.device) if tensor is None else plain(tensor)
+        return nowhere(self.workspace.device).view(node.dtype)[:1] if tensor is None else plain(tensor)
 
     def _address_positions(self, section: Node | int) -> list[int]:
         parameters = self.parameters
@@ -126,7 +127,7 @@ def _spec_of(node: Node, member: TrackedParam, parameters: ParameterSet) -> Tens
 
 
 def _indices(values: Sequence[object]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")
+    return torch.tensor(values, dtype=torch.int64, device=HOST)
 
 
 def _order_of(param: TensorSpec) -> Strides:

@@ -1,22 +1,17 @@
-"""Runs a planned step on real tensors, in place."""
+"""Runs one device's plan on real tensors, in place."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Generator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.nodes import (
-    SHARED,
-)
+from gradtx.compiler.ir.nodes import SHARED, Call
 from gradtx.compiler.ir.printing import print_graph
 from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.planning.printing import print_plan
 from gradtx.compiler.runtime.backend import Backend
 from gradtx.compiler.runtime.explaining import explain
-from gradtx.compiler.runtime.launch_order import LaunchOrder
+from gradtx.compiler.runtime.launch_order import Action, LaunchOrder
 from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.torch_calls import TorchCalls
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
@@ -24,8 +19,19 @@ from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet, StepTensors
 
 
+class OwnTotals(NamedTuple):
+    """One runner's parts of some totals."""
+
+    operations: tuple[str, ...]
+    values: list[Tensor]
+
+
+# It pauses with its parts of totals, and is sent the joined ones. It pauses with None before its first write.
+Run: TypeAlias = Generator[OwnTotals | None, Sequence[Tensor], Tensor]
+
+
 class Runner:
-    """A plan with its kernels and its memory. It is a `Program`."""
+    """A plan with its kernels and its memory."""
 
     def __init__(
         self, plan: Plan, geometry: list[Geometry], backend: Backend, parameters: ParameterSet, collectives: Collectives
@@ -36,7 +42,7 @@ class Runner:
         needs_tensors = not backend.works_on_addresses or any(each.calls_a_rule for each in plan.rounds)
         self._operands = Operands(self.workspace, parameters, needs_tensors or bool(plan.opaque_stores))
         self._calls = TorchCalls(self.workspace, self._operands, collectives)
-        self._order = LaunchOrder(self._calls, backend.launches(self.workspace), collectives)
+        self._order = LaunchOrder(self._calls, backend, collectives)
 
     def metric_positions(self) -> dict[str, int]:
         positions = {}
@@ -54,30 +60,35 @@ class Runner:
         return print_graph(self.plan.step) if level == "graph" else print_plan(self.plan)
 
     def explain(self, earlier_collectives: int) -> str:
-        collectives = earlier_collectives + self._order.all_reduce_count + len(self.plan.step.all_reduces)
+        collectives = earlier_collectives + self._order.all_reduce_count
         return explain(self._calls, self.backend, self._order.launch_count, collectives, self._operands.copied_names())
 
-    @contextmanager
-    def prepare(self, tensors: StepTensors, scalars: Sequence[float | Tensor]) -> Iterator[Callable[[], Tensor]]:
+    def why_not_captured(self, tensors: StepTensors) -> str | None:
+        return self._calls.why_not_captured(tensors.grads)
+
+    def run(self, tensors: StepTensors, scalars: Sequence[float | Tensor]) -> Run:
+        """It ends with the metrics."""
         try:
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-                copies = self._operands.bind(tensors)
-                self.workspace.set_scalars(scalars)
-                self.workspace.send()
-                self._calls.written = tensors.written
-                self._calls.gates.start_step(self._calls.entry)
-                for action in self._order.reading:
-                    action()
-                yield partial(self._write, tensors, copies)
+            copies = self._operands.bind(tensors)
+            self.workspace.set_scalars(scalars)
+            self.workspace.send()
+            self._calls.written = tensors.written
+            self._calls.gates.start_step(self._calls.entry)
+            yield from self._act(self._order.reading)
+            yield None
+            # Autograd must still notice a graph that used the old values.
+            tensors.bump_versions(self._operands.version_pairs)
+            yield from self._act(self._order.writing)
+            self._calls.gates.end_step(self._calls.entry)
+            self._operands.copy_back(tensors, copies)
+            return self.workspace.metrics.clone()
         finally:
             self._calls.release()
             self._operands.release()
 
-    def _write(self, tensors: StepTensors, copies: list[Any]) -> Tensor:
-        # Autograd must still notice a graph that used the old values.
-        tensors.bump_versions(self._operands.version_pairs)
-        for action in self._order.writing:
-            action()
-        self._calls.gates.end_step(self._calls.entry)
-        self._operands.copy_back(tensors, copies)
-        return self.workspace.metrics.clone()
+    def _act(self, actions: list[Action]) -> Generator[OwnTotals, Sequence[Tensor], None]:
+        for action in actions:
+            if isinstance(action, Call):
+                self._calls.take_totals(action, (yield OwnTotals(action.operations, self._calls.own_totals(action))))
+            else:
+                action()

@@ -20,6 +20,8 @@ from gradtx.compiler.ir.nodes import (
 )
 from gradtx.compiler.planning.planner import Kernel, Round, ScalarKernel, TileKernel
 from gradtx.compiler.runtime.workspace import Workspace
+from gradtx.core.devices import HOST
+from gradtx.tensors.memory import address
 
 
 class Share(NamedTuple):
@@ -107,7 +109,7 @@ class Tiling:
         if key not in self._tables:
             self._tables[key] = self._table(operand, share)
             self.workspace.kept.append(self._tables[key])
-        return self._tables[key].data_ptr()
+        return address(self._tables[key])
 
     def fold_jobs(self, each: Round, width: Callable[[int, int], int]) -> list[tuple[Reduction, int, FoldJob]]:
         """Each with its reduction and member. `width` gives the most results of a job, from their number and depth."""
@@ -115,14 +117,14 @@ class Tiling:
 
     def _jobs(self, node: Reduction, width: Callable[[int, int], int]) -> Iterator[tuple[int, FoldJob]]:
         places = zip(self._partials[node], self._results(node), strict=True)
-        for member, ((address, (outer, depth, inner)), results) in enumerate(places):
+        for member, ((partials, (outer, depth, inner)), results) in enumerate(places):
             count = outer * inner
             for first in range(0, count, width(count, depth)) if count and depth != 1 else ():
                 end = min(count, first + width(count, depth))
-                yield member, FoldJob(address, results, depth, inner, first, end, node.combination == "max")
+                yield member, FoldJob(partials, results, depth, inner, first, end, node.combination == "max")
 
     def _results(self, node: Reduction) -> list[int]:
-        start = self.workspace.reduced.data_ptr() + 8 * self.workspace.reduced_starts[node]
+        start = address(self.workspace.reduced) + 8 * self.workspace.reduced_starts[node]
         sizes = self.workspace.sizes(node.family, node.axes)
         return [start + 8 * offset for offset in itertools.accumulate(sizes[:-1], initial=0)]
 
@@ -131,7 +133,7 @@ class Tiling:
         shapes = [shape for _, shape in sorted(by_member.items())]
         starts = list(itertools.accumulate((math.prod(shape) * (shape.depth != 1) for shape in shapes), initial=0))
         self.workspace.kept.append(torch.zeros(starts[-1], dtype=torch.float64, device=self.workspace.device))
-        base = self.workspace.kept[-1].data_ptr()
+        base = address(self.workspace.kept[-1])
         return [
             (results if shape.depth == 1 else base + 8 * start, shape)
             for shape, start, results in zip(shapes, starts, self._results(node), strict=False)
@@ -141,7 +143,7 @@ class Tiling:
         geometry, counts = self.workspace.geometry[table.family], self._counts[share]
         if table.kind == "tile_member":
             members, repeats = (
-                torch.tensor(list(each), dtype=torch.int32, device="cpu") for each in (counts, counts.values())
+                torch.tensor(list(each), dtype=torch.int32, device=HOST) for each in (counts, counts.values())
             )
             return members.repeat_interleave(repeats).to(self.workspace.device)
         if table.kind.startswith("tile"):

@@ -22,13 +22,15 @@ from gradtx.core.axes import DimAxes, Shape, full_dims, shape_of
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.memory import is_addressed, is_freed, materialized
 from gradtx.tensors.sharding import local
+from gradtx.tensors.waits import Waits
+from gradtx.torch_internals import copy_each
 
 
 class TorchCalls:
     def __init__(self, workspace: Workspace, operands: Operands, collectives: Collectives) -> None:
         self.workspace, self.plan, self._operands, self._collectives = workspace, workspace.plan, operands, collectives
         self.written: Sequence[Tensor] = ()  # During a step.
-        self.gates = Gates(workspace)
+        self.gates, self._waits = Gates(workspace), Waits(workspace.device)
         self.batchers = {call: Batcher() for call in self.plan.conditions}
         self._results: dict[Node, list[CallResult]] = defaultdict(list)
         for node in self.plan.step.nodes():
@@ -65,12 +67,21 @@ class TorchCalls:
             block = torch.empty(len(members), self._size(node, bucket), dtype=node.dtype, device=self.workspace.device)
             self._bind(node, bucket, dict(zip(members, block, strict=True)))
 
-    def all_reduce_totals(self, call: Call) -> None:
-        outputs = call.function(
-            [self.workspace.read(arg, 0) for arg in call.args], device=self.workspace.device, shapes=((), ())
-        )
+    def why_not_captured(self, grads: Sequence[Tensor | None]) -> str | None:
+        """Under a capture no gate is known, so every call runs."""
+        for call in self.plan.conditions:
+            is_needed = call.family == SHARED or call in self.plan.needed_when_absent
+            runs = is_needed or any(grads[each.param.position] is not None for each in self._members[call.family])
+            if runs and (reason := self._waits.why_not_captured(call, call.stage)):
+                return reason
+        return None
+
+    def own_totals(self, call: Call) -> list[Tensor]:
+        return [self.workspace.read(arg, 0) for arg in call.args[: len(call.operations)]]
+
+    def take_totals(self, call: Call, joined: Sequence[Tensor]) -> None:
         for node in self._results[call]:
-            self.workspace.scalars[node].copy_(outputs[node.position])
+            self.workspace.scalars[node].copy_(joined[node.position])
 
     def start(self, call: Call, bucket: Bucket) -> None:
         """Decide which members run, and send their arguments on their way."""
@@ -113,8 +124,8 @@ class TorchCalls:
                     bound |= dict.fromkeys(left_out, unused)
                 self._bind(node, bucket, bound)
             else:
-                for member, tensor in tensors.items():
-                    self.workspace.scalars[node][member].copy_(tensor.reshape(()))
+                targets = [self.workspace.scalars[node][member] for member in tensors]
+                copy_each(targets, [tensor.reshape(()) for tensor in tensors.values()])
 
     def write_opaque(self, bucket: Bucket) -> None:
         """Write the state entries that no kernel can."""
@@ -124,9 +135,8 @@ class TorchCalls:
             if target.family == bucket.family
             for member in bucket.members
         ]
-        for old, new in writes:
-            if new is not None and new is not old:
-                old.copy_(new)
+        changes = [(old, new) for old, new in writes if new is not None and new is not old]
+        copy_each([old for old, _ in changes], [new for _, new in changes])
 
     def free(self, bucket: Bucket) -> None:
         for node in self._bound.pop(bucket, ()):
@@ -171,13 +181,17 @@ class TorchCalls:
             return [self._shaped(each, dims, seen_shape) for each in given]
 
         arguments = [argument(at, *each) for at, each in enumerate(zip(call.args, call.inputs, strict=True))]
+        assert call.function is not None
         function = partial(call.function, device=self.workspace.device)
         differing = [dims for each, dims in zip(arguments, call.inputs, strict=True) if not isinstance(each, Tensor)]
         are_matrices = len(shape) > 1 and {*differing, *call.outputs} == {full_dims(len(shape))}
-        if call.batch_dims and len(members) > 1 and differing and are_matrices:
-            outputs = run_stacked(partial(function, shapes=(shape, (len(members), *seen_shape))), arguments)
-        else:
-            outputs = self.batchers[call].run(partial(function, shapes=(shape, seen_shape)), arguments, len(members))
+        with self._waits.watching(call):
+            if call.batch_dims and len(members) > 1 and differing and are_matrices:
+                outputs = run_stacked(partial(function, shapes=(shape, (len(members), *seen_shape))), arguments)
+            else:
+                outputs = self.batchers[call].run(
+                    partial(function, shapes=(shape, seen_shape)), arguments, len(members)
+                )
         # A result may be a view of a parameter or of state, which is about to change. Offers are done with by then.
         changing = {
             tensor.untyped_storage()
@@ -221,10 +235,10 @@ class TorchCalls:
         if not node.applies(Op.WHERE):
             return self.entry(node, member)
         condition, new, old = node.args[0], *(self._opaque(arg, member) for arg in node.args[1:])
-        if new is None or old is None:
+        if new is None or old is None or new is old:
             return old
-        if self.gates.are_readable and not condition.axes:
-            return old if self.gates.is_closed(condition, member) else new
+        if (is_open := self.gates.is_open(condition, member)) is not None:
+            return new if is_open else old
         return torch.where(self.workspace.read(condition, member).view(old.shape if condition.axes else ()), new, old)
 
     def _is_needed(self, node: Node, member: int) -> bool:

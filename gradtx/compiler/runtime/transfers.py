@@ -8,9 +8,10 @@ from torch import Tensor
 from gradtx.compiler.ir.nodes import SHARED, Call, CallResult, Node
 from gradtx.compiler.planning.buckets import Bucket
 from gradtx.core.axes import DimAxes, axes_of
+from gradtx.core.devices import HOST
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.packing import Piece, columns
-from gradtx.tensors.parameters import TrackedParam
+from gradtx.tensors.parameters import TrackedParam, can_stay_with_owner
 from gradtx.tensors.sharding import Shards, Split
 
 ByMember = dict[int, Tensor]
@@ -86,13 +87,15 @@ class Transfer:
         return parts, self._failure.own_parts(failures)
 
     def _piece(self, node: Node, dims: DimAxes | None) -> Piece | None:
-        """None for what stays where it is: a value that belongs to no parameter, or an offer, which its owner keeps."""
+        """None for what stays where it is: a value that belongs to no parameter, or what its owner keeps."""
         like = self._like
         if node.family == SHARED or (dims is None and node.entry is None):
             return None
         if dims is None:
             assert node.entry is not None
             tensor, spec = like.operand(node.entry)
+            if like.owner is not None and can_stay_with_owner(spec, tensor.shape):
+                return None
             shards = like.shards and like.shards.of_entry(spec.dims, tensor.shape)
             splits = _splits(shards, tensor.local_shape, range(len(tensor.shape)), ())
         else:
@@ -106,6 +109,6 @@ def _splits(
     return [
         shards.split(axis)
         if shards and axis not in local_axes
-        else Split((), (torch.arange(local_shape[axis], device="cpu"),))
+        else Split((), (torch.arange(local_shape[axis], device=HOST),))
         for axis in axes
     ]

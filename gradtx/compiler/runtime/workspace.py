@@ -32,7 +32,9 @@ from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.planner import Plan, bodies
 from gradtx.core.axes import Axes, Shape
 from gradtx.core.blocks import shape_of_blocks
-from gradtx.tensors.memory import contiguous_strides
+from gradtx.core.devices import HOST, is_capturing, moved, pinned, traits
+from gradtx.core.numerics import wide_dtype
+from gradtx.tensors.memory import address, contiguous_strides
 
 
 @dataclass
@@ -92,13 +94,14 @@ class Workspace:
         starts = list(itertools.accumulate(lengths, initial=given_scalars))
         self._spans = {each: slice(start, start + n) for each, start, n in zip(sections, starts, lengths, strict=False)}
         self._host = array.array("q", bytes(8 * starts[-1]))
-        self._host_scalars = memoryview(self._host).cast("B").cast("d")
+        self.wide, self._has_streams = wide_dtype(device), traits(device).has_streams
+        self._host_scalars = memoryview(self._host).cast("B").cast("d" if self.wide == torch.float64 else "f")
         self._host_table = torch.frombuffer(self._host, dtype=torch.int64)
-        self.table = self._host_table if device.type == "cpu" else torch.empty_like(self._host_table, device=device)
+        self.table = self._host_table if device == HOST else torch.empty_like(self._host_table, device=device)
         self._host_given = self._host_table[given_scalars : starts[len(self.given)]]
-        self.given_scalars = self.table[:given_scalars].view(torch.float64)
+        self.given_scalars = self.table[:given_scalars].view(self.wide)[:given_scalars]
         self._device_scalars: list[tuple[int, Tensor]] = []
-        self._spare = self._host_table.pin_memory() if device.type == "cuda" else None
+        self._spare = pinned(self._host_table) if self._has_streams else None
         self._captured: list[Tensor] = []
 
         self._row_starts = [self.upload([self.row * group for group in each.groups], torch.int64) for each in geometry]
@@ -119,25 +122,21 @@ class Workspace:
         return shape_of_blocks((math.prod(shape),) if is_flat else shape, node.block_size)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
+        return moved(torch.tensor(values, dtype=dtype, device=HOST), self.device)
 
     def address(self, section: Node | int) -> int:
         """Where a kernel finds an operand, or a family's flags for having a gradient."""
         if section in self._spans:
-            return self.table.data_ptr() + 8 * self._spans[section].start
+            return address(self.table) + 8 * self._spans[section].start
         assert isinstance(section, Node)
         if isinstance(section, GivenScalar):
-            return (
-                self.read(section, 0).data_ptr()
-                if section.family == SHARED
-                else self.given_scalars[section.position].data_ptr()
-            )
-        return self.scalars[section].data_ptr()
+            return address(self.read(section, 0) if section.family == SHARED else self.given_scalars[section.position])
+        return address(self.scalars[section])
 
     def bind(self, node: Node, tensors: Sequence[Tensor]) -> None:
         """Point an operand at a tensor for each member. Each must be laid out as the kernels expect."""
         self.tensors[node] = list(tensors)
-        self._write(node, map(Tensor.data_ptr, tensors))
+        self._write(node, map(address, tensors))
 
     def bind_some(self, node: Node, tensors: dict[int, Tensor]) -> None:
         """The same for some members. Kernels do not follow the others' addresses."""
@@ -156,7 +155,7 @@ class Workspace:
 
     def redirect(self, node: Node, member: int, tensor: Tensor) -> None:
         """Put another tensor in one member's place."""
-        self._host[self._spans[node].start + member] = tensor.data_ptr()
+        self._host[self._spans[node].start + member] = address(tensor)
         if node in self.tensors:
             self.tensors[node][member] = tensor
 
@@ -174,17 +173,18 @@ class Workspace:
         self._device_scalars = []
         for position, number in enumerate(given_scalars):
             if isinstance(number, Tensor) and not number.is_cpu:
-                self._device_scalars.append((position, number))
+                self._device_scalars.append((position, moved(number.reshape(()), self.device)))
             else:
                 self._host_scalars[position] = float(number)
 
     def send(self) -> None:
         """Bring the device's table up to date, without waiting for the device."""
-        if self.device.type == "cuda":
+        if self._has_streams:
             self.table.copy_(self._pinned_table(), non_blocking=True)
+        elif self.table is not self._host_table:
+            self.table.copy_(self._host_table)
         for position, number in self._device_scalars:
-            # Kernels on the host would not wait for a copy from a device.
-            self.given_scalars[position].copy_(number.reshape(()), non_blocking=self.device.type == "cuda")
+            self.given_scalars[position].copy_(number)
 
     def release(self, nodes: Iterable[Node]) -> None:
         """Let go of a step's tensors."""
@@ -194,15 +194,12 @@ class Workspace:
 
     def _pinned_table(self) -> Tensor:
         """A copy of the table that nothing will overwrite while the device may still read it."""
-        if not torch.cuda.is_current_stream_capturing():
+        if not is_capturing(self.device):
             if self._spare is None:
-                self._spare = self._host_table.pin_memory()
-            # The pinned allocator reuses a buffer only once the copy from it is done.
-            return self._host_table.pin_memory()
+                self._spare = pinned(self._host_table)
+            return pinned(self._host_table)
         # A graph reads the buffer at every replay. Allocating during a capture may be refused, so one was set aside.
-        self._captured.append(
-            self._host_table.pin_memory() if self._spare is None else self._spare.copy_(self._host_table)
-        )
+        self._captured.append(pinned(self._host_table) if self._spare is None else self._spare.copy_(self._host_table))
         self._spare = None
         return self._captured[-1]
 
@@ -238,9 +235,9 @@ class Workspace:
     def _allocate(self) -> None:
         reductions = [node for node in self.nodes if isinstance(node, Reduction)]
         # One buffer for all reductions lets a single collective carry any of them.
-        self.reduced, self.reduced_starts = self._side_by_side(reductions, torch.float64)
+        self.reduced, self.reduced_starts = self._side_by_side(reductions, self.wide)
         metrics = [node for node in self.nodes if isinstance(node, Metric)]
-        self.metrics, self.metric_starts = self._side_by_side(metrics, metrics[0].dtype if metrics else torch.float64)
+        self.metrics, self.metric_starts = self._side_by_side(metrics, metrics[0].dtype if metrics else self.wide)
         for node in self.nodes:
             geometry = self.geometry[node.family]
             if isinstance(node, Count):

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradtx import torch_internals
 from gradtx.compiler.tracing.python_calls import name_of
 from gradtx.core.axes import Shape
+from gradtx.core.devices import keeping_random_state
 
 Form: TypeAlias = tuple[Shape, torch.dtype]
 Key: TypeAlias = tuple[str, ...]  # Where an output stands in a `Result`.
@@ -47,8 +48,7 @@ def dry_run(
         with torch_internals.fake_tensors():
             arguments = {key: torch.empty(shape, dtype=dtype, device=device) for key, (shape, dtype) in forms.items()}
         # What the rule makes from nothing is real, since it may keep that in a cache.
-        random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with warnings.catch_warnings(action="ignore"), random_state, _Reads() as reads:
+        with warnings.catch_warnings(action="ignore"), keeping_random_state(device), _Reads() as reads:
             outputs = run(arguments)
     except Exception:  # If the fault is real, it shows when the rule runs.
         return None

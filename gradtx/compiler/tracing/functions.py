@@ -1,4 +1,4 @@
-"""The real functions that Triton lacks, from those that it has. All but `power` and the angles take only float64."""
+"""The real functions that Triton lacks, from those that it has. `pointwise.py` says which of them need float64."""
 
 import math
 
@@ -24,7 +24,7 @@ def power(base: Node, exponent: Node) -> Node:
         return math.prod([base] * (int(exponent.value) - 1), start=base)
     if not base.dtype.is_floating_point:
         raise Unfusable("raises a whole number to a whole power other than 1 to 4")
-    base, exponent = base.to(torch.float64), exponent.to(torch.float64)
+    base, exponent = base.to(base.graph.wide), exponent.to(base.graph.wide)
     size = (exponent * absolute(base).apply(Op.LOG2)).apply(Op.EXP2)
     is_whole, is_even = floor(exponent).eq(exponent), floor(exponent / 2).eq(exponent / 2)
     size = (is_whole & (exponent > 0) & floor(base).eq(base)).select(round_to_even(size), size)

@@ -22,8 +22,13 @@ def _primitive(op: Op) -> Formula:
     return lambda first, *others: first.apply(op, *others)
 
 
+def _widened(formula: Formula) -> Formula:
+    """For formulas that lose a last digit, which a device with no float64 has to bear."""
+    return lambda *args: formula(*(arg.to(arg.graph.wide) for arg in args))
+
+
 def _in_float64(formula: Formula) -> Formula:
-    """For formulas that lose digits, or overflow on the way."""
+    """For formulas that are written for its range or its precision."""
     return lambda *args: formula(*(arg.to(torch.float64) for arg in args))
 
 
@@ -88,14 +93,14 @@ POINTWISE: dict[str, Formula] = {
     "clamp_min": maximum,
     "copysign": arithmetic.copysign,
     "div": arithmetic.divide,
-    "expm1": _in_float64(functions.expm1),
+    "expm1": _widened(functions.expm1),
     "floor": arithmetic.floor,
     "floor_divide": lambda a, b: arithmetic.divide(a, b, "floor"),
     "fmod": arithmetic.fmod,
     "hypot": _in_float64(functions.hypot),
     "lerp": _lerp,
     "log10": _in_float64(functions.log10),
-    "log1p": _in_float64(functions.log1p),
+    "log1p": _widened(functions.log1p),
     "maximum": maximum,
     "minimum": minimum,
     "mul": lambda a, b: a * b,
@@ -111,7 +116,7 @@ POINTWISE: dict[str, Formula] = {
     "sigmoid": lambda x: 1 / ((-x).apply(Op.EXP) + 1),
     "sinh": _in_float64(functions.sinh),
     "sub": lambda a, b, alpha=1: a - b * alpha,
-    "tanh": _in_float64(functions.tanh),
+    "tanh": _widened(functions.tanh),
     "trunc": arithmetic.trunc,
     "xlogy": lambda x, y: (x.eq(0) & ~is_nan(y)).select(0, x * y.apply(Op.LOG)),
 }

@@ -19,6 +19,7 @@ from gradtx.compiler.tracing.pointwise import POINTWISE, PREDICATES
 from gradtx.compiler.tracing.reductions import REDUCTIONS, Reducer
 from gradtx.compiler.tracing.stand_ins import StandIns, Value
 from gradtx.core.axes import DimAxes, full_dims, shape_of
+from gradtx.core.devices import HOST
 from gradtx.core.invocation import MutationError
 from gradtx.core.limits import MOST_FUSED_OPERATIONS
 
@@ -115,7 +116,7 @@ class Recorder(torch_internals.DispatchMode):
             if not isinstance(given, Tensor):
                 return given
             shape = [2 if axes else 1 for axes in self.stand_ins.value(given).dims]
-            return torch.ones(shape, dtype=given.dtype, device="cpu")
+            return torch.ones(shape, dtype=given.dtype, device=HOST)
 
         args, kwargs = list(map(sample, op.args)), {key: sample(each) for key, each in op.kwargs.items()}
         result = _run(op.function, args, kwargs)
@@ -145,7 +146,7 @@ class Recorder(torch_internals.DispatchMode):
 
         def operand(key: str, given: Any) -> Any:
             if formula is power_by_number and key == "exponent" and dtype == torch.float32:
-                return self._operand(given, torch.float64)  # As torch does. A large base magnifies any rounding of it.
+                return self._operand(given, known.graph.wide)  # As torch does. A large base magnifies its rounding.
             if dtype not in NARROW or not isinstance(given, Tensor | int | float):
                 return self._operand(given, dtype)
             if not narrow.is_rounded(name, key, given, dtype, known.device):
@@ -165,7 +166,7 @@ class Recorder(torch_internals.DispatchMode):
         node = known.node(tensors[0]).to(op.named.get("dtype") or tensors[0].dtype)
         node = node.to(torch.float32) if node.dtype in NARROW else node
         if op.name == "dot":
-            wide = torch.float64 if node.dtype.is_floating_point else node.dtype
+            wide = known.graph.wide if node.dtype.is_floating_point else node.dtype
             node = node.to(wide) * known.node(tensors[1]).to(wide)
         elif len(tensors) > 1:
             raise Unfusable(f"uses {op.name} on two tensors")
@@ -183,7 +184,7 @@ class Recorder(torch_internals.DispatchMode):
             return known.graph.reduce(combination, x, known.family, domain, over)
 
         if known.block_size and over:
-            count = reduce("sum", known.graph.constant(1, torch.float64))
+            count = reduce("sum", known.graph.constant(1, known.graph.wide))
         else:
             count = known.count(over)
             known.notes.spans_tensor |= known.in_rule and known.family != SHARED

@@ -1,4 +1,4 @@
-"""torch's reductions, in terms of the two that kernels have: sums and maxima in float64."""
+"""torch's reductions, in terms of the two that kernels have: sums and maxima in the graph's wide dtype."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gradtx.compiler.ir.graph import Unfusable
 from gradtx.compiler.ir.nodes import Combination, Node
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.tracing.arithmetic import absolute, maximum
@@ -23,6 +24,7 @@ class Reducer:
         self._reduce, self._count, self._dtype = reduce, count, dtype
 
     def sum(self, x: Node) -> Node:
+        _require_exact(x)
         if x.dtype.is_floating_point or x.dtype.itemsize <= 2:
             total = self._reduce("sum", x)
             return total if x.dtype.is_floating_point else total.to(torch.int64)
@@ -34,6 +36,8 @@ class Reducer:
         return sum(others, start=first)
 
     def max(self, x: Node) -> Node:
+        if x.dtype.itemsize > 2:
+            _require_exact(x)
         if x.dtype != torch.int64:
             return self._reduce("max", x)
         # float64 holds only half of the bits exactly: take the largest upper half, and then its largest lower half.
@@ -42,22 +46,22 @@ class Reducer:
         return upper * 2**32 + lower.to(torch.int64)
 
     def min(self, x: Node) -> Node:
-        return ~self.max(~x) if x.dtype == torch.int64 else -self.max(-x.to(torch.float64))
+        return ~self.max(~x) if x.dtype in (torch.int32, torch.int64) else -self.max(-x.to(x.graph.wide))
 
     def mean(self, x: Node) -> Node:
         return self._as_torch_sums(x) / self._count
 
     def variance(self, x: Node, correction: float | None) -> Node:
-        wide = x.to(torch.float64)
+        wide = x.to(x.graph.wide)
         mean = self.sum(wide) / self._count
-        if x.dtype == torch.float64:  # The sum may overflow where the mean does not.
+        if x.dtype == x.graph.wide:  # The sum may overflow where the mean does not.
             mean = absolute(mean).eq(math.inf).select(self.sum(x * 2.0**-64) / self._count * 2.0**64, mean)
         deviation = wide - mean
         freedom = self._count - (1 if correction is None else correction)
         return self.sum(deviation * deviation) / maximum(freedom, freedom.like(0))
 
     def norm(self, x: Node, order: float) -> Node:
-        x = x.to(torch.float64)
+        x = x.to(x.graph.wide)
         if math.isinf(order):
             return self.max(absolute(x)) if order > 0 else self.min(absolute(x))
         if order == 0:
@@ -67,7 +71,12 @@ class Reducer:
 
     def _as_torch_sums(self, x: Node) -> Node:
         """The sum, but overflowing and underflowing where that of torch does."""
-        return self.sum(x).to(working_dtype(self._dtype)).to(torch.float64)
+        return self.sum(x).to(working_dtype(self._dtype)).to(x.graph.wide)
+
+
+def _require_exact(x: Node) -> None:
+    if not x.dtype.is_floating_point and x.graph.wide != torch.float64:
+        raise Unfusable("reduces whole numbers, which is exact only on a device with float64")
 
 
 # By the name of the ATen operation. Each takes a reducer, the input, and the operation's arguments by name.

@@ -81,9 +81,9 @@ class StandIns:
 
     def count(self, axes: Axes) -> Node:
         if not axes or self.family == SHARED:
-            return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), torch.float64)
+            return self.graph.constant(math.prod(self.sizes[axis] for axis in axes), self.graph.wide)
         self.notes.spans_tensor |= self.in_rule
-        return self.graph.add(Count(torch.float64, self.family, counted=axes))
+        return self.graph.add(Count(self.graph.wide, self.family, counted=axes))
 
     def element_index(self, axes: Axes) -> Node:
         if self.family not in self.sharded or not axes:

@@ -32,9 +32,9 @@ def with_arguments(invocation: Invocation, arguments: Any, **changes: Any) -> In
 
 
 def call_result(known: StandIns, call: Call, position: int, like: Node | None = None, **fields: Any) -> Tensor:
-    """By default a float64 scalar."""
+    """By default a wide scalar."""
     dims = call.outputs[position] or ()
-    fields = {"dtype": like.dtype, "why_opaque": like.why_opaque, **fields} if like else {"dtype": torch.float64}
+    fields = {"dtype": like.dtype, "why_opaque": like.why_opaque, **fields} if like else {"dtype": known.graph.wide}
     node = CallResult(family=call.family, axes=axes_of(dims), args=(call,), position=position, **fields)
     return known.make(known.graph.add(node), dims)
 
@@ -57,7 +57,7 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
 
     arguments = [called.leaves[position] for position in called.takes]
     call = Call(
-        torch.float64,
+        known.graph.wide,
         known.family,
         args=tuple(_in_memory(known, each) for each in arguments),
         function=called,
@@ -200,13 +200,13 @@ def _changes(invocation: Invocation) -> dict[Key, Tensor]:
 
 def _declared_result(known: StandIns, invocation: Invocation) -> Result:
     """Tensors of the kinds that the rule's declarations promise. An offer may have any shape."""
-    rule, scalar = invocation.rule, known.make(known.graph.constant(0, torch.float64))
+    rule, scalar = invocation.rule, known.make(known.graph.constant(0, known.graph.wide))
     grad = invocation.tensors[0] if invocation.tensors else None
     gated = grad if grad is not None and rule.gate == "elements" else scalar
 
     def offer(name: str) -> Tensor:
         why = f"the offer {name!r} of {invocation.stage}, which is not fused"
-        return known.make(Node(torch.float64, known.family, why_opaque=why))
+        return known.make(Node(known.graph.wide, known.family, why_opaque=why))
 
     return Result(
         update=grad,

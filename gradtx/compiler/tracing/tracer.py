@@ -22,12 +22,13 @@ from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.compiler.tracing.torch_calls import call_result, call_rule
 from gradtx.compiler.tracing.unrolling import split_by_short_axes, unroll
 from gradtx.core.axes import axes_of, full_dims
-from gradtx.core.engine import AllReduce, ParamInFlight, State, Step, StepHooks
+from gradtx.core.devices import HOST, kernel_language, meta_standing_for, traits, without_autocast
+from gradtx.core.engine import ParamInFlight, State, Step, StepHooks
 from gradtx.core.entries import EntrySpec
 from gradtx.core.hyperparameters import PlacedHyperparameter
 from gradtx.core.invocation import Invocation, MutationError, Result
 from gradtx.core.limits import MOST_NODES
-from gradtx.core.numerics import without_autocast
+from gradtx.core.numerics import wide_dtype
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.scalars import HyperparameterValues, Row
 from gradtx.core.transform import add_update
@@ -39,15 +40,24 @@ def trace(
     parameters: ParameterSet,
     members: list[TrackedParam],
     inputs: Sequence[str],
-    all_reduce_totals: AllReduce | None,
+    joins_totals: bool,
 ) -> StepGraph:
-    """Trace once for each branch and rank, and again if some need the same kernels, or some shapes their own."""
-    tracer = partial(_Tracer, resolved, parameters, members, inputs, all_reduce_totals)
+    """Trace once for each branch and rank, and again if some need the same kernels, or some shapes their own.
+
+    With `joins_totals`, other devices or ranks have further parts of the totals.
+    """
+    tracer = partial(_Tracer, resolved, parameters, members, inputs, joins_totals)
     step, findings = tracer().run([shared_family(parameters.shared), *parameter_families(members)])
+    # With no kernels, each copy of the body would be launches of its own.
+    unrolls = kernel_language(parameters.device) or not traits(parameters.device).is_accelerator
     nodes, final = nodes_by_family(step), []
     for index in merge_equal(resolved, step, findings):
         family = step.families[index]
-        final += [family] if index == SHARED or family.is_flat else split_by_short_axes(nodes[index], family, members)
+        final += (
+            [family]
+            if index == SHARED or family.is_flat or not unrolls
+            else split_by_short_axes(nodes[index], family, members)
+        )
     if final != step.families:
         step, _ = tracer().run(final)
     if any(family.unrolled for family in final):
@@ -63,7 +73,7 @@ def whole_tensor_stages(
 ) -> list[str]:
     """The stages that would be wrong if these members were slices of larger tensors."""
     families = [shared_family(parameters.shared), *parameter_families(members)]
-    _, findings = _Tracer(resolved, parameters, members, inputs, None).run(families)
+    _, findings = _Tracer(resolved, parameters, members, inputs, False).run(families)
     return list(dict.fromkeys(findings.whole_tensor_stages))
 
 
@@ -72,7 +82,7 @@ def rows_needed(
 ) -> RowUse:
     """Whether the rows of this member that have no gradient can be left out of a step."""
     families = [shared_family(parameters.shared), *parameter_families([member])]
-    return row_use(_Tracer(resolved, parameters, [member], inputs, None).run(families)[0])
+    return row_use(_Tracer(resolved, parameters, [member], inputs, False).run(families)[0])
 
 
 class _Tracer(StepHooks):
@@ -82,10 +92,10 @@ class _Tracer(StepHooks):
         parameters: ParameterSet,
         members: list[TrackedParam],
         inputs: Sequence[str],
-        all_reduce_totals: AllReduce | None,
+        joins_totals: bool,
     ) -> None:
-        self.resolved, self.inputs, self._all_reduce_totals = resolved, inputs, all_reduce_totals
-        self.graph, self.findings = Graph(), Findings()
+        self.resolved, self.inputs, self._joins_totals = resolved, inputs, joins_totals
+        self.graph, self.findings = Graph(wide_dtype(parameters.device)), Findings()
         self.known = StandIns(self.graph, parameters.device)
         self.step = StepGraph(members, [], resolved.group_row.width, resolved.shared_row.width + len(inputs))
         self._metric_dtype = parameters.metric_dtype
@@ -96,7 +106,8 @@ class _Tracer(StepHooks):
         with (
             torch.no_grad(),
             torch.inference_mode(False),
-            without_autocast(known.device, torch.device("cpu")),  # The recorder takes its samples on the CPU.
+            without_autocast(known.device, HOST),  # The recorder takes its samples on the CPU.
+            meta_standing_for(known.device),
             PythonCalls(known),
             Recorder(known),
         ):
@@ -155,7 +166,7 @@ class _Tracer(StepHooks):
         for own, value in values:
             family, node = self._family_of[own], self.known.node(value)
             combination: kinds.Combination = "sum" if operation == "sum" else "max"
-            total = kinds.Total(torch.float64, SHARED, (), (node,), combination=combination, of_family=family)
+            total = kinds.Total(self.graph.wide, SHARED, (), (node,), combination=combination, of_family=family)
             totals.append(self.known.make(self.graph.add(total)))
             self.findings.totalled[family].append(node)
         combined, *others = totals
@@ -164,22 +175,21 @@ class _Tracer(StepHooks):
         return combined
 
     def all_reduce_totals(self, operations: list[str], values: list[Tensor]) -> list[Tensor]:
-        all_reduce_totals, count = self._all_reduce_totals, len(values)
-        if all_reduce_totals is None:
+        if not self._joins_totals:
             return values
-        # Ranks have different graphs. Making each all-reduce wait for the last gives them all one order.
+        # Devices and ranks have different graphs. Making each all-reduce wait for the last gives them all one order.
         previous = [call_result(self.known, call, 0) for call in self.step.all_reduces[-1:]]
         args = tuple(map(self.known.node, (*values, *previous)))
         call = kinds.Call(
-            torch.float64,
+            self.graph.wide,
             SHARED,
             args=args,
-            function=lambda given, **_: all_reduce_totals(operations, given[:count]),
+            operations=tuple(operations),
             inputs=((),) * len(args),
-            outputs=((),) * count,
+            outputs=((),) * len(values),
         )
         self.step.all_reduces.append(self.graph.add(call))
-        return [call_result(self.known, call, position) for position in range(count)]
+        return [call_result(self.known, call, position) for position in range(len(values))]
 
     def _through_torch(self, invocation: Invocation, family: int, reason: str) -> Result:
         self._enter(family)
@@ -246,7 +256,7 @@ class _Tracer(StepHooks):
 
     def _number(self, position: int, name: str) -> Tensor:
         return self.known.make(
-            self.graph.add(kinds.GivenScalar(torch.float64, self.known.family, position=position, name=name))
+            self.graph.add(kinds.GivenScalar(self.graph.wide, self.known.family, position=position, name=name))
         )
 
     def _write(self, state: State, metrics: dict[str, Tensor]) -> None:

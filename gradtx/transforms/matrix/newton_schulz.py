@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import norm
+from gradtx.core.devices import traits
 from gradtx.core.limits import MOST_ITERATIONS, check_count
 
 Triple: TypeAlias = tuple[float, float, float]
@@ -53,7 +54,7 @@ class NewtonSchulz:
         if not self._gram or 2 * long <= 3 * short:
             return _iterate(x / size.bfloat16(), self._triples).reshape(matrices.shape)
         # The Gram matrix squares the error, which bfloat16 cannot afford. float16 is slow on most CPUs.
-        x = (x.float() / size.float()).to(torch.float16 if x.is_cuda else torch.float32)
+        x = (x.float() / size.float()).to(torch.float16 if traits(x.device).has_fast_float16 else torch.float32)
         # Rounding leaves it with negative eigenvalues, which grow. So it is made anew after step 2, 5, 8 and so on.
         for first in range(-1, len(self._triples), 3):
             x = _iterate_on_gram(x, self._triples[max(0, first) : first + 3])

@@ -6,6 +6,7 @@ from torch import Tensor
 from gradtx.core.axes import full_dims
 from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.codecs import extra_name
+from gradtx.core.devices import HOST
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage
@@ -71,8 +72,10 @@ class Converter:
             )
             return None
         if not own.spec.is_elementwise or not (own.spec.is_encoded or own.spec.dtype.is_floating_point):
-            self._check_dtype(key, tensor, own.spec.dtype, saved.may_convert)
-            return {key: tensor.to(own.spec.dtype)}
+            # A scalar such as a sum of rates is float64 only on a device that has it.
+            is_wide = not own.shape and {tensor.dtype, own.spec.dtype} == {torch.float32, torch.float64}
+            self._check_dtype(key, tensor, own.spec.dtype, saved.may_convert or is_wide)
+            return {key: (tensor.to(HOST) if is_wide else tensor).to(own.spec.dtype)}
         codec, extra_keys = (
             coding.codec_of(own.name),
             {extra: keys[name] for extra, name in coding.extra_keys(own.name).items()},
