@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradtx.core.messages import brief
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -24,7 +26,7 @@ def plot_run(history: Iterable[Mapping[str, Any]], skips: Iterable[Any] = (), *,
         history: A mapping for each logged step, such as `{"loss": loss, **opt.metrics}`, or Trainer's `log_history`.
             Without the key `step`, they count from 1.
         skips: From `opt.skips()`, for a history that leaves steps out. Otherwise a skip is marked at the next log.
-        prefix: That of the `record` whose norms to show.
+        prefix: The prefix of the `record` stage whose norms are shown.
     """
     rows = _rows(history)
     losses = {step: float(row[key]) for step, row in rows.items() for key in ("train/loss", "loss") if key in row}
@@ -52,7 +54,7 @@ def _rows(history: Iterable[Mapping[str, Any]]) -> Rows:
     rows: Rows = {}
     for count, row in enumerate(history, 1):
         if not isinstance(row, Mapping):
-            raise TypeError(f"history must hold a mapping of metrics for each step, but holds {row!r:.100}.")
+            raise TypeError(f"history must hold a mapping of metrics for each step, but holds {brief(row)}.")
         values = {name: each.detach() if isinstance(each, torch.Tensor) else each for name, each in row.items()}
         values = {name: each for name, each in values.items() if each is not None}
         rows.setdefault(float(values.get("step", count)), {}).update(values)

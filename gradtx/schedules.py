@@ -17,6 +17,7 @@ from torch import Tensor
 from gradtx.core.calls import factory
 from gradtx.core.hyperparameters import Interval, Schedule
 from gradtx.core.limits import MOST_VALUES, check_count, check_limit
+from gradtx.core.messages import brief
 
 __all__ = [
     "cosine",
@@ -37,7 +38,7 @@ _VALUE = Interval("[0, inf)")
 
 @factory
 def custom(function: Callable[[Tensor], Tensor], peak: float) -> Schedule:
-    """A schedule from a function of the count, a 0-dim float tensor. `peak` is the value that groups show.
+    """Make a schedule from a function of the step count, a scalar tensor. Param groups show `peak` as its value.
 
     It must use torch operations. Its values are not checked against a hyperparameter's range.
     """
@@ -152,7 +153,7 @@ def cosine_restarts(peak: float, steps: int, growth: int = 1, end: float = 0.0) 
 def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Schedule:
     """Switch to the next schedule at each boundary. Each counts from its own start; a number is a constant."""
     if len(boundaries) != len(schedules) - 1:
-        raise ValueError(f"boundaries must hold {len(schedules) - 1} counts, but is {boundaries!r}.")
+        raise ValueError(f"boundaries must hold {len(schedules) - 1} counts, but is {brief(boundaries)}.")
     count = sum(each.pieces if isinstance(each, Schedule) else 1 for each in schedules)
     check_limit("The number of a schedule's pieces", count, MOST_VALUES)
     for previous, boundary in itertools.pairwise([0, *boundaries]):

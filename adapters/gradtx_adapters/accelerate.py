@@ -30,7 +30,7 @@ def attach(
 
     Args:
         accelerator: It must step this optimizer alone.
-        model: Gives the names.
+        model: The model, from which the parameters' names are taken.
         optimizer: What `accelerator.prepare` returned for a gradtx optimizer.
         log_every: The number of steps between logs.
         prefix: Goes before each metric's name.

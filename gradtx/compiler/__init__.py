@@ -14,7 +14,7 @@ from gradtx.compiler.runtime.runner import Runner
 from gradtx.compiler.runtime.workspace import geometry_of
 from gradtx.compiler.tracing.row_use import RowUse
 from gradtx.compiler.tracing.tracer import rows_needed, trace, whole_tensor_stages
-from gradtx.core import devices
+from gradtx.core import devices, progress
 from gradtx.core.engine import AllReduce
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.collectives import Collectives
@@ -23,6 +23,7 @@ from gradtx.tensors.parameters import ParameterSet
 __all__ = ["BackendError", "RowUse", "Unfusable", "compile_step", "rows_needed", "whole_tensor_stages"]
 
 
+@progress.showing("compiling the step")
 def compile_step(
     resolved: ResolvedChain,
     parameters: ParameterSet,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gradtx.config import values
 from gradtx.config.registry import NAMED
 from gradtx.core import Hyperparameter, Schedule, Transform, chain
+from gradtx.core.messages import brief, nearest, shortened
 
 Config: TypeAlias = str | Mapping[str, Any] | Sequence[Any]
 
@@ -33,7 +34,7 @@ class _Mismatch(ValueError):
     def __init__(self, path: str, value: object, *kinds: str) -> None:
         is_listing = isinstance(value, str) and "," in value
         advice = " Write a list in square brackets, and a number with no comma." * is_listing
-        super().__init__(f"{path} must be {' or '.join(dict.fromkeys(kinds))}, but is {value!r:.200}.{advice}")
+        super().__init__(f"{path} must be {' or '.join(dict.fromkeys(kinds))}, but is {brief(value)}.{advice}")
         self.path, self.kinds = path, kinds
 
 
@@ -72,8 +73,8 @@ class _Reader:
             raise _Mismatch(path, config, f"a {noun}: a name, or {{name: arguments}}")
         if isinstance(config, dict) and len(config) > 1:
             raise ValueError(
-                f"{path} must name one {noun}, but has the keys {list(config)}. Make each stage an item of a list, and "
-                "indent its arguments further than its name."
+                f"{path} must name one {noun}, but has the keys {brief(list(config))}. Make each stage an item of a "
+                "list, and indent its arguments further than its name."
             )
         name, arguments = (config.strip(), None) if isinstance(config, str) else next(iter(config.items()))
         function = _named(name, kind)
@@ -82,7 +83,7 @@ class _Reader:
                 each.removeprefix(SCHEDULES) for each in NAMED if each.startswith(SCHEDULES) == (kind is Schedule)
             ]
             raise ValueError(
-                f"{path}: there is no {noun} {name!r}. {values.nearest(name, offered)} For one of your own, use "
+                f"{path}: there is no {noun} {brief(name)}. {nearest(name, offered)} For one of your own, use "
                 "gradtx.register."
             )
         built = _called(function, *self._arguments(function, arguments, f"{path}.{name}"), f"{path}.{name}")
@@ -104,12 +105,12 @@ class _Reader:
             given = {}
         elif is_nested or not isinstance(given, dict):
             if first is None:
-                raise ValueError(f"{path} takes no arguments, but got {given!r:.200}.")
+                raise ValueError(f"{path} takes no arguments, but got {brief(given)}.")
             given = {first.name: given}
         keywords: dict[str, Any] = dict.fromkeys(models, self._model)
         for name, value in given.items():
             if not isinstance(name, str) or (name not in named and others is None):
-                raise ValueError(f"{path} has no argument {name!r}. {values.nearest(name, named)}")
+                raise ValueError(f"{path} has no argument {brief(name)}. {nearest(name, named)}")
             keywords[name] = self._value(value, named[name].annotation if name in named else others, f"{path}.{name}")
         positional: list[Any] = []
         has_list = any(each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY) for each in parameters.values())
@@ -117,7 +118,7 @@ class _Reader:
             if each.kind is each.VAR_POSITIONAL:
                 positional += keywords.pop(name, ())
             elif name not in keywords and each.default is each.empty:
-                raise ValueError(f"{path} needs the argument {name!r}.")
+                raise ValueError(f"{path} needs the argument {brief(name)}.")
             elif has_list and each.kind is not each.KEYWORD_ONLY:
                 positional.append(keywords.pop(name, each.default))
         return positional, keywords
@@ -139,12 +140,15 @@ class _Reader:
         if origin in (tuple, list, abc.Sequence, abc.Iterable):
             return self._list(value, origin, inner, path)
         if origin in (dict, abc.Mapping):
-            return {key: self._value(each, (inner or [Any])[-1], f"{path}.{key}") for key, each in _pairs(value, path)}
+            return {
+                key: self._value(each, (inner or [Any])[-1], f"{path}.{shortened(key, 80)}")
+                for key, each in _pairs(value, path)
+            }
         if origin is abc.Callable:
             if not callable(value) and (not isinstance(value, str) or value not in NAMED):
                 raise ValueError(
-                    f"{path} must name a function that went through gradtx.register, but is {value!r:.200}. "
-                    + values.nearest(value, NAMED)
+                    f"{path} must name a function that went through gradtx.register, but is {brief(value)}. "
+                    + nearest(value, NAMED)
                 )
             return value if callable(value) else NAMED[value]
         if kind not in _SIMPLE:
@@ -185,7 +189,7 @@ class _Reader:
         if isinstance(value, dict):
             if len(value) == 1 and _named(next(iter(value)), None):
                 return self._built(value, None, path)
-            return {key: self._unannotated(each, f"{path}.{key}") for key, each in value.items()}
+            return {key: self._unannotated(each, f"{path}.{shortened(key, 80)}") for key, each in value.items()}
         return values.guessed(value) if isinstance(value, str) else value
 
 
@@ -228,7 +232,9 @@ def _pairs(value: Any, path: str) -> list[tuple[str, Any]]:
     pairs: dict[str, Any] = {}
     for key, each in (item for part in parts for item in part.items()):
         if not isinstance(key, str) or key in pairs:
-            raise ValueError(f"{path} has the key {key!r}" + (" twice." if key in pairs else ". Put it in quotes."))
+            raise ValueError(
+                f"{path} has the key {brief(key)}" + (" twice." if key in pairs else ". Put it in quotes.")
+            )
         pairs[key] = each
     return list(pairs.items())
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from gradtx.core.calls import factory, is_factory
+from gradtx.core.messages import brief
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,12 +28,12 @@ def register(function: F, name: str | None = None) -> F:
     [{'halve': {'lr': 0.1}}]
     """
     if not callable(function) or inspect.isclass(function):
-        raise TypeError(f"register takes a function, and then perhaps a name, but got {function!r}.")
+        raise TypeError(f"register takes a function, and then perhaps a name, but got {brief(function)}.")
     name = getattr(function, "__name__", None) if name is None else name
     if not isinstance(name, str) or not name.replace(".", "_").isidentifier():
-        raise ValueError(f"register needs a name that is an identifier, but got {name!r}. Pass name=.")
+        raise ValueError(f"register needs a name that is an identifier, but got {brief(name)}. Pass name=.")
     if name in NAMED and _origin(NAMED[name]) != _origin(function):
-        raise ValueError(f"The name {name!r} is taken by {'.'.join(_origin(NAMED[name]))}. Pass another as name=.")
+        raise ValueError(f"The name {brief(name)} is taken by {'.'.join(_origin(NAMED[name]))}. Pass another as name=.")
     NAMED[name] = function if is_factory(function) else factory(function)
     return cast(F, NAMED[name])
 

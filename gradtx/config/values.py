@@ -1,14 +1,14 @@
 """Reads a config's simple values in the spellings that loaders give."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 
 from gradtx.core.limits import MOST_CONFIG_DEPTH, MOST_CONFIG_VALUES, check_limit
+from gradtx.core.messages import brief
 
 _NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf(inity)?)", re.IGNORECASE | re.ASCII)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -79,15 +79,5 @@ def read_scalars(value: Any, path: str) -> Any:
     if is_list(value):
         return tuple(read_scalars(each, path) for each in value)
     if isinstance(value, str) and as_number(value) is None:
-        raise ValueError(f"{path} must be a number, but is {value!r}.")
+        raise ValueError(f"{path} must be a number, but is {brief(value)}.")
     return as_number(value) if isinstance(value, str) else value
-
-
-def nearest(name: object, known: Iterable[str]) -> str:
-    """A sentence that offers the closest of the known names."""
-    names = list(known)
-    by_lower = {each.lower(): each for each in names}
-    wanted = {"learning_rate": "lr", "wd": "weight_decay"}.get(str(name), str(name).lower())
-    closest = difflib.get_close_matches(wanted, by_lower, n=1, cutoff=0.0 if len(names) > 12 else 0.4)
-    listed = f" The choices are {names}." * (len(names) <= 12)
-    return (f"Did you mean {by_lower[closest[0]]!r}?" if closest else "") + listed

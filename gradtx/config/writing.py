@@ -16,6 +16,7 @@ from gradtx.config.registry import NAMED, name_of
 from gradtx.config.values import guessed
 from gradtx.core import Transform, chain
 from gradtx.core.calls import Built
+from gradtx.core.messages import brief
 
 
 def to_config(tx: Transform) -> list[Any]:
@@ -27,7 +28,7 @@ def to_config(tx: Transform) -> list[Any]:
     ['skip_nonfinite', {'adamw': {'lr': {'warmup': {'peak': 0.1, 'steps': 10}}}}]
     """
     if not isinstance(tx, Transform):
-        raise TypeError(f"to_config takes a transform, such as opt.tx, but got {tx!r}.")
+        raise TypeError(f"to_config takes a transform, such as opt.tx, but got {brief(tx)}.")
     return _stages(tx, "config")
 
 
@@ -70,7 +71,7 @@ def _value(value: Any, kind: Any, path: str) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, str) and kind is Any and not isinstance(guess := guessed(value), str):
-        raise ValueError(f"{path} is the text {value!r}, which would be read as {guess!r}. Annotate it as str.")
+        raise ValueError(f"{path} is the text {brief(value)}, which would be read as {guess!r}. Annotate it as str.")
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, Real):
@@ -88,6 +89,6 @@ def _value(value: Any, kind: Any, path: str) -> Any:
     if callable(value) and kind is not Any and (name := name_of(value)):
         return name
     raise ValueError(
-        f"{path} is {value!r:.200}, which a config cannot hold. Decorate the function that builds the stage with "
+        f"{path} is {brief(value)}, which a config cannot hold. Decorate the function that builds the stage with "
         "gradtx.register, or for an argument such as by=, that function itself."
     )

@@ -22,13 +22,13 @@ def per_tensor(
     """Make a transform from a rule for one tensor.
 
     Args:
-        name: Keys the stage's state.
+        name: The key under which the stage's state is stored.
         update: `(state, grad, param, **keywords) -> (update, state)`. A keyword is one of the hyperparameters, a
             value that an earlier stage offers, or else an input of the step, such as `loss`.
         init: `(param) -> state`, a dict of tensors.
-        min_state_bits: For each entry that cannot live in few bits, the 16 or 32 that it needs, such as
-            `{"slow": 16}`. It is stored that wide under any `state_dtype` or codec. The test kit's law `narrow_state`
-            finds the entries that need it.
+        min_state_bits: For entries that lose too much in 8 or 16 bits, the number of bits that they need, 16 or 32,
+            such as `{"slow": 16}`. It is stored that wide under any `state_dtype` or codec. The test kit's law
+            `narrow_state` finds the entries that need it.
         **hyperparameters: Defaults. Numbers reach the rule as 0-dim tensors and can change on any step. Any
             other value is passed on as it is.
 
@@ -56,12 +56,12 @@ def stage(
     """Make a transform from several rules, which run in order and share a state and hyperparameters.
 
     Args:
-        name: Keys the stage's state.
+        name: The key under which the stage's state is stored.
         *rules: Functions decorated with `each_tensor` or `once`. A plain function is a rule for each tensor.
         init: `(param) -> state` of the `each_tensor` rules.
         init_shared: `(zero) -> state` of the `once` rules, where `zero` is a float32 scalar on the device.
-        unmasked: Entries that an element gate must not hold, nor a codec encode, though they have an element for each
-            of the parameter's. An entry named "step" is always one.
+        unmasked: Entries of the parameter's shape that are updated even where elements are masked, and are never stored
+            in fewer bits. An entry named "step" is always treated so.
         eval_weights: `(state, param, **hyperparameters) -> weights` to evaluate with.
         min_state_bits: As for `per_tensor`.
         **hyperparameters: As for `per_tensor`.

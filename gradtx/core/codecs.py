@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from gradtx.core.axes import Shape
 from gradtx.core.blocks import map_blocks
 from gradtx.core.limits import MOST_BLOCK, check_count
+from gradtx.core.messages import brief
 from gradtx.core.numerics import element_index
 from gradtx.core.rules import Entries, signature_keywords
 
@@ -20,9 +21,9 @@ _KEY_SHIFT = 32
 
 
 class Codec:
-    """A way to store the floating-point state entries that have an element for each of the parameter's.
+    """A storage format for state that has its parameter's shape, such as Adam's moments.
 
-    Rules, `eval_weights` and watchers see decoded entries. Both functions fuse, as far as a rule's would.
+    Rules always see the decoded values. `encode` and `decode` are compiled into the step's kernels.
 
     Args:
         encode: `(value) -> stored`, of the same shape and any dtype. It may return `(stored, extras)`, where `extras`
@@ -31,10 +32,10 @@ class Codec:
             on a count in the state and on the element's position, so a resume is exact. For the initial state
             it is None.
         decode: `(stored, **extras) -> value`. Where there are extras, masked elements are decoded and encoded again.
-        block: Show both functions one block at a time, as a vector of up to this many elements. So `value.amax()` is
-            the block's, and each extra is one number. A block ends where its row does, and a row is one index of
-            dimension 0. The state of a parameter with no dimensions is not encoded.
-        suits: `(shape) -> bool` tells which parameters' state it stores. The default is all.
+        block: Call both functions on one block at a time: a vector of up to this many elements. `value.amax()` is then
+            the block's maximum, and each extra is one number. A block ends where its row does, and a row is one index
+            of dimension 0. The state of a parameter with no dimensions is not encoded.
+        suits: `(shape) -> bool`. State is encoded only for parameters whose shape it accepts. The default accepts all.
         wider: The codec for entries whose `min_state_bits` are more than this one stores. By default such entries are
             not encoded.
 
@@ -67,9 +68,11 @@ class Codec:
         wider: "Codec | None" = None,
     ) -> None:
         if not callable(encode) or not callable(decode):
-            raise TypeError(f"A codec takes two functions, but got {encode!r} and {decode!r}.")
+            raise TypeError(f"A codec takes two functions, but got {brief(encode)} and {brief(decode)}.")
         if not (suits is None or callable(suits)) or not isinstance(wider, Codec | None):
-            raise TypeError(f"suits must be a function and wider a Codec, but they are {suits!r} and {wider!r}.")
+            raise TypeError(
+                f"suits must be a function and wider a Codec, but they are {brief(suits)} and {brief(wider)}."
+            )
         if block is not None:
             check_count("block", block, 1, MOST_BLOCK)
         self.block, self.suits, self.wider = block and int(block), suits, wider

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradtx.core.axes import STAND_IN_SIZES, DimAxes, Shape, full_dims, is_in_order
 from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, is_suited
 from gradtx.core.entries import EntrySpec
+from gradtx.core.messages import brief
 from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries
 
@@ -129,7 +130,9 @@ class Describer:
         """It is no error, since `init` may make an entry only for some parameters."""
         made = {name for rank in range(5) for name in self.initial.made(STAND_IN_SIZES[:rank], dtype)}
         if unknown := sorted(names - made):
-            warnings.warn(f"min_state_bits names {unknown}, but init makes the entries {sorted(made)}.", stacklevel=2)
+            warnings.warn(
+                f"min_state_bits names {brief(unknown)}, but init makes the entries {sorted(made)}.", stacklevel=2
+            )
 
 
 def _dims_of_extra(codec: Codec, name: str, extra_shape: Shape, shape: Shape, dtype: torch.dtype) -> DimAxes | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core.axes import DimAxes
 from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, first_count
+from gradtx.core.messages import brief
 from gradtx.core.rules import Entries
 
 _PIECE = 1 << 20  # Elements.
@@ -95,7 +96,7 @@ class Coding(NamedTuple):
         added: Entries = {}
         for name in names:
             if not entries[name].is_floating_point():
-                raise ValueError(f"its entry {name!r} could not be told from one that {self.codec!r} has encoded.")
+                raise ValueError(f"its entry {name!r} could not be told from one that {brief(self.codec)} has encoded.")
             idle = encoder(self.codec, entries[name])[1] if self.specs[name].idle_extras else {}
             extras = {extra: torch.zeros_like(tensor) for extra, tensor in idle.items()}
             if codec := self.codec_of(name):
@@ -105,5 +106,5 @@ class Coding(NamedTuple):
         if any(codec and codec.takes_noise for codec in (self.codec, *map(self.codec_of, names))):
             added[NOISE_COUNT] = like.new_full((), first_count(param_name, *names), dtype=torch.int64)
         if taken := sorted(added.keys() & stored.keys()):
-            raise ValueError(f"{self.codec!r} needs the names {taken}, which its entries already have.")
+            raise ValueError(f"{brief(self.codec)} needs the names {taken}, which its entries already have.")
         return stored | added

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtx.core.calls import Built
 from gradtx.core.limits import MOST_VALUES, check_limit
+from gradtx.core.messages import brief
 
 
 class Schedule(Built):
@@ -38,17 +39,17 @@ class Interval:
             self.low, self.high = map(float, text[1:-1].split(","))
             self.has_low, self.has_high = {"[": True, "(": False}[text[0]], {"]": True, ")": False}[text[-1]]
         except (ValueError, KeyError):
-            raise ValueError(f'An interval looks like "[0, 1)" or "(0, inf]", but got {text!r}.') from None
+            raise ValueError(f'An interval looks like "[0, 1)" or "(0, inf]", but got {brief(text)}.') from None
         self.text = text
 
     def check(self, name: str, value: object) -> float:
         if not isinstance(value, float) and (isinstance(value, bool) or not isinstance(value, Real)):
-            raise TypeError(f"{name} must be a number in {self.text}, but is {value!r}.")
+            raise TypeError(f"{name} must be a number in {self.text}, but is {brief(value)}.")
         number = float(value)
         above = number >= self.low if self.has_low else number > self.low
         below = number <= self.high if self.has_high else number < self.high
         if not (above and below):
-            raise ValueError(f"{name} must be in {self.text}, but is {value!r}.")
+            raise ValueError(f"{name} must be in {self.text}, but is {brief(value)}.")
         return number
 
 
@@ -139,7 +140,7 @@ class HyperparameterSpec:
         if self.length is None:
             return (value,)
         if not isinstance(value, Sequence) or len(value) != self.length:
-            raise ValueError(f"{key} must hold {self.length} numbers, but is {value!r}.")
+            raise ValueError(f"{key} must hold {self.length} numbers, but is {brief(value)}.")
         return tuple(value)
 
     def _checked(self, key: str, value: Any) -> Scalar:

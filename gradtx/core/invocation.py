@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import totals
+from gradtx.core.messages import brief
 from gradtx.core.numerics import wide_scalar, widen
 from gradtx.core.rules import Entries, Output, Rule
 from gradtx.torch_internals import version
@@ -94,7 +95,7 @@ class Invocation:
             expected = "(update, state) or an Output" if tensors else "an Output"
             raise TypeError(f"{self.stage} must return {expected}, but returned {type(returned).__name__}.")
         if not isinstance(returned[0], Tensor):
-            raise TypeError(f"{self.stage} must return a tensor as its update, but returned {returned[0]!r}.")
+            raise TypeError(f"{self.stage} must return a tensor as its update, but returned {brief(returned[0])}.")
         for name in given:
             if name not in returned[1]:
                 raise ValueError(f"{self.stage} changed the state's layout: it dropped the entry {name!r}.")
@@ -130,7 +131,7 @@ class Invocation:
         if entry is (old := state[name]):
             return old
         if not isinstance(entry, Tensor):
-            raise TypeError(f"{self.stage} changed the state's layout: {name!r} is {entry!r}, not a tensor.")
+            raise TypeError(f"{self.stage} changed the state's layout: {name!r} is {brief(entry)}, not a tensor.")
         if entry.shape != old.shape or (entry.is_floating_point() and not old.is_floating_point()):
             error = EntryMismatch(
                 f"{self.stage} changed the state's layout: {name!r} was {old.dtype} {tuple(old.shape)} and became "

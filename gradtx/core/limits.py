@@ -2,6 +2,8 @@
 
 from numbers import Integral
 
+from gradtx.core.messages import brief, shortened
+
 MOST_STAGES = 10_000  # In a chain, counting each branch of a partition and each further rule of a stage as one too.
 MOST_NESTED_PARTITIONS = 32
 MOST_NAMES = 1_000  # That one rule offers, reports or takes.
@@ -18,11 +20,12 @@ MOST_STEPS = 10**15  # Counts are exact in float64 up to here.
 
 def check_limit(name: str, value: int, most: int) -> None:
     if value > most:
-        raise ValueError(f"{name} must be at most {most:,}, which is gradtx's limit, but is {value:,}.")
+        found = shortened(f"{value:,}", 40)
+        raise ValueError(f"{name} must be at most {most:,}, which is gradtx's limit, but is {found}.")
 
 
 def check_count(name: str, value: object, least: int, most: int = MOST_STEPS) -> None:
     """Refuse a setting that is not a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {brief(value)}.")
     check_limit(name, int(value), most)

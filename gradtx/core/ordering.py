@@ -74,7 +74,7 @@ def gives_updates(stages: list[PlacedStage]) -> bool:
 def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:
     if has_gate(placed, "wait") and (gate := earlier.get("element gate")):
         raise ValueError(
-            f"{gate} gates elements by one call's gradient, but {placed.name} after it spans several calls. "
+            f"{gate} masks elements by one call's gradient, but {placed.name} after it adds up several calls. "
             f"Put {gate} after {placed.name}."
         )
     if placed.stage.eval_weights and earlier.setdefault("weights", placed.name) != placed.name:

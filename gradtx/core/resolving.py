@@ -11,6 +11,7 @@ from torch import Tensor
 from gradtx.core import reporting, scalars
 from gradtx.core.hyperparameters import HyperparameterSpec, PlacedHyperparameter, Scalar
 from gradtx.core.limits import MOST_NESTED_PARTITIONS, MOST_STAGES, check_limit
+from gradtx.core.messages import brief, nearest
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.ordering import always_takes_offers, has_gate, observed_length, settle_order, shown_metrics
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedPartition, PlacedStage, Route, Steps, along_routes, stages_in
@@ -90,7 +91,7 @@ class ResolvedChain:
             for label in placed.partition.must_match:
                 if (placed.number, label) not in taken:
                     raise ValueError(
-                        f"partition: the pattern {label!r} matches no parameter that an earlier pattern leaves. "
+                        f"partition: the pattern {brief(label)} matches no parameter that an earlier pattern leaves. "
                         f"The first names are {list(routes)[:5]}."
                     )
 
@@ -103,16 +104,18 @@ class ResolvedChain:
             found = sorted({entry for watched in placed.watched for entry in kept.get(watched.name, ())})
             for entry in placed.stage.watch.entries if placed.stage.watch else ():
                 if entry not in found:
-                    raise ValueError(f"{placed.name}: no parameter has the state entry {entry!r}. There are {found}.")
+                    raise ValueError(
+                        f"{placed.name}: no parameter has the state entry {brief(entry)}. There are {found}."
+                    )
 
     def split_keywords(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs among a call's keywords. The rest must be hyperparameters."""
         for name, value in keywords.items():
             if name not in self.inputs and name not in self.hyperparameter_names:
+                known = [*self.inputs, *(each.key for each in self.hyperparameters)]
                 raise TypeError(
-                    f"This step got {name!r}, which no stage takes. Leave it out, or add the stage that needs it. "
-                    f"The chain's inputs are {list(self.inputs)}, and its hyperparameters "
-                    f"{list(dict.fromkeys(each.key for each in self.hyperparameters))}."
+                    f"This step got {brief(name)}, which no stage takes. Leave it out, or add the stage that needs it. "
+                    f"{nearest(name, known)}"
                 )
             if name in self.inputs and value is not None:
                 _check_input(name, value)
@@ -243,4 +246,4 @@ def _check_input(name: str, value: object) -> None:
         if value.numel() != 1:
             raise ValueError(f"The input {name!r} must be one number, but has shape {tuple(value.shape)}.")
     elif not hasattr(value, "__float__"):
-        raise TypeError(f"The input {name!r} must be a number or a tensor, but is {value!r}.")
+        raise TypeError(f"The input {name!r} must be a number or a tensor, but is {brief(value)}.")

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor
 
 from gradtx.core.limits import MOST_NAMES, check_count, check_limit
+from gradtx.core.messages import brief
 from gradtx.core.totals import PARTS
 
 Entries: TypeAlias = dict[str, Tensor]
@@ -16,7 +17,7 @@ Function: TypeAlias = Callable[..., Any]
 
 @dataclass
 class Output:
-    """What a rule returns when `(update, state)` is not enough. Whatever it leaves out stays as it was.
+    """A rule's result, if it has more to return than `(update, state)`. An omitted field changes nothing.
 
     Attributes:
         update: The tensor's new update.
@@ -98,8 +99,10 @@ def each_tensor(
         metrics: Values to report. One that is not a total is a scalar for each tensor, and is named
             `<name>/<parameter>`, or by putting the parameter in place of a `{}` in its name.
         gate: Whether `Output.open` gates single "elements" or the whole "tensor".
-        always: Run for a tensor with no gradient too (it gets zeros), and let no element gate hold the state.
-        final: The rule takes the update for the one that is applied, so only a final rule may change it later.
+        always: Run the rule also for a tensor with no gradient, which then gets zeros, and update its state also where
+            elements are masked.
+        final: The rule relies on seeing the update that is applied to the weights. A later rule that changes the update
+            is then an error, unless it is final too.
         every: Run only on steps `start`, `start + every` and so on, counted from 0. On the others the update and the
             state pass unchanged, and metrics and totals are 0. A step that is skipped, or that `accumulate` holds
             back, does not count. A parameter with no gradient on such a step has the rule run at its next gradient.
@@ -109,7 +112,8 @@ def each_tensor(
             That bounds the memory, but an error in a later bucket leaves half a step.
         batch_dims: The rule treats each matrix in the last two dimensions alone. So it may get a slice of the other
             dimensions, or one more in front.
-        basis: The rule takes the update into another basis, or back. In between, element gates hold nothing.
+        basis: "enter" if the rule rotates the update into another basis, and "leave" if it rotates it back. A mask on
+            the elements does not apply to the rules in between.
     """
     check_count("every", every, 1)
     check_count("start", start, 0)
@@ -146,7 +150,7 @@ def once(
         metrics: Scalars to report.
         gate: `Output.open` gates the whole step. A closed "skip" gate counts as `skipped`; a "wait" gate does not.
         inputs: Required step inputs beyond those in the signature, for a function that takes `**keywords`.
-        optional_inputs: The same, for inputs that a step may lack.
+        optional_inputs: Like `inputs`, but a step may leave them out.
         hint: Advice for the error that a missing input raises.
     """
     _check_choice("gate", gate, (None, "skip", "wait"))
@@ -168,6 +172,8 @@ def signature_keywords(
     function: Function, positional: tuple[str, ...]
 ) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
     """The required and the optional arguments that follow `positional`, and whether any keyword is accepted."""
+    if not callable(function):
+        raise TypeError(f"Expected a function that takes ({', '.join(positional)}), but got {brief(function)}.")
     signature = inspect.signature(function)
     try:
         bound = signature.bind_partial(*positional).arguments
@@ -185,4 +191,4 @@ def signature_keywords(
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, but is {value!r}.")
+        raise ValueError(f"{name} must be one of {choices}, but is {brief(value)}.")

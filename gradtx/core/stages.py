@@ -16,6 +16,7 @@ from gradtx.core.describing import Describer, Outline
 from gradtx.core.devices import without_autocast
 from gradtx.core.entries import Coding, Encoder, EntrySpec, encoded_in_pieces
 from gradtx.core.hyperparameters import HyperparameterSpec
+from gradtx.core.messages import brief
 from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
 from gradtx.torch_internals import constant_when_compiled
@@ -39,7 +40,7 @@ class Initializer:
         with without_autocast(tensor.device):
             entries = self.function(tensor, **{name: each for name, each in reserved.items() if name in self.keywords})
         if not isinstance(entries, Mapping) or not all(isinstance(each, Tensor) for each in entries.values()):
-            raise TypeError(f"init must return a dict of tensors, but returned {entries!r}.")
+            raise TypeError(f"init must return a dict of tensors, but returned {brief(entries)}.")
         return dict(entries)
 
 
@@ -65,12 +66,12 @@ class Stage:
     The attributes that are listed here are public, and `replace` changes them.
 
     Attributes:
-        name: Keys the state. It has no other meaning.
+        name: The key under which the stage's state is stored.
         rules: They run in order.
         codec: How the element-wise state is stored, if not as it is.
-        min_state_bits: For the entries that cannot live in few bits, how many they need, as for `stage`.
+        min_state_bits: The fewest bits in which each listed entry may be stored, as in `per_tensor`.
         is_optional: Whether a checkpoint may lack the stage's state for a parameter, which then starts afresh.
-        rounds_weights: Whether it sees to the rounding of 16-bit parameters, so that `Optimizer` adds no `kahan()`.
+        rounds_weights: Whether the stage rounds 16-bit parameters itself. `Optimizer` then adds no `kahan()`.
         refit: `(saved, fresh) -> entries`, for `load_state_dict(strict=False)`. It is given the shared state if shapes
             differ, and returns what it can carry over, in the fresh shapes.
     """
@@ -95,15 +96,17 @@ class Stage:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
-            raise TypeError(f"A stage's name must be a non-empty string, but is {self.name!r}.")
+            raise TypeError(f"A stage's name must be a non-empty string, but is {brief(self.name)}.")
         if not isinstance(self.codec, Codec | None):
-            raise TypeError(f"The codec of {self.name} must be a Codec or None, but is {self.codec!r}.")
+            raise TypeError(f"The codec of {self.name} must be a Codec or None, but is {brief(self.codec)}.")
         if not all(isinstance(rule, Rule) for rule in self.rules):
-            raise TypeError(f"The rules of {self.name} must come from each_tensor or once, but are {self.rules!r}.")
+            raise TypeError(
+                f"The rules of {self.name} must come from each_tensor or once, but are {brief(self.rules)}."
+            )
         if not isinstance(self.min_state_bits, Mapping) or not set(self.min_state_bits.values()) <= {8, 16, 32}:
             raise ValueError(
                 f"min_state_bits of {self.name} must map names of entries to 8, 16 or 32, but is "
-                f"{self.min_state_bits!r}."
+                f"{brief(self.min_state_bits)}."
             )
 
         @cache
@@ -132,7 +135,9 @@ class Stage:
     def replace(self, **changes: Any) -> "Stage":
         """A copy in which some of the public attributes differ."""
         if unknown := sorted(changes.keys() - set(_PUBLIC)):
-            raise TypeError(f"A stage's {unknown} cannot be replaced. Its public attributes are {list(_PUBLIC)}.")
+            raise TypeError(
+                f"A stage's {brief(unknown)} cannot be replaced. Its public attributes are {list(_PUBLIC)}."
+            )
         changes["rules"] = tuple(changes.get("rules", self.rules))
         return dataclasses.replace(self, **changes)
 

@@ -12,6 +12,7 @@ from gradtx.core.calls import Built, factory
 from gradtx.core.devices import HOST, without_autocast
 from gradtx.core.engine import ParamInFlight, Step, StepHooks
 from gradtx.core.entries import Coding
+from gradtx.core.messages import brief
 from gradtx.core.migration import upgraded, with_clocks
 from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedStage, Route
@@ -109,7 +110,9 @@ class Transform(Built):
 
 @factory
 def chain(*transforms: Transform) -> Transform:
-    """Run transforms one after another. A gate governs every stage after it, and nested chains are spliced.
+    """Run transforms one after another, each on the updates of the one before.
+
+    When a stage skips a step or masks an element, that holds for every later stage. Nested chains are flattened.
 
     >>> tx, p = gx.chain(gx.clip(1.0), gx.sgd(0.1)), torch.ones(2)
     >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
@@ -118,7 +121,7 @@ def chain(*transforms: Transform) -> Transform:
     for position, transform in enumerate(transforms):
         if not isinstance(transform, Transform):
             advice = " Call it to build one." if callable(transform) else ""
-            raise TypeError(f"chain takes transforms, but argument {position} is {transform!r}.{advice}")
+            raise TypeError(f"chain takes transforms, but argument {position} is {brief(transform)}.{advice}")
     return Transform(tuple(item for transform in transforms for item in transform._items))
 
 
@@ -211,7 +214,7 @@ def checked_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, R
         names = passing[placed.name]
         if placed.stage.init and set(names) != set(part.get("params", {})):
             odd = sorted(set(names) ^ set(part.get("params", {})))
-            raise ValueError(f"The state of {placed.name} was made for other parameters: {odd} differ.")
+            raise ValueError(f"The state of {placed.name} was made for other parameters: {brief(odd)} differ.")
         if (placed.shared_metrics and "metrics" not in part) or (placed.counts and "shared" not in part):
             raise ValueError(f"The state lacks the stage {placed.name!r}. Make it with this chain's init.")
     return state

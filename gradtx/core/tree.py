@@ -6,6 +6,8 @@ import optree
 import torch
 from torch import Tensor
 
+from gradtx.core.messages import shortened
+
 PyTree: TypeAlias = Any
 
 
@@ -27,7 +29,7 @@ class Flattened:
         try:
             leaves = self._structure.flatten_up_to(tree)
         except ValueError as error:
-            raise ValueError(f"{what} must have the structure of params: {error}") from None
+            raise ValueError(f"{what} must have the structure of params: {shortened(error)}") from None
         matched = dict(zip(self.tensors, leaves, strict=True))
         for name, leaf in matched.items():
             if leaf is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor
 
 from gradtx.core.calls import factory
+from gradtx.core.messages import brief
 from gradtx.core.rules import names
 from gradtx.core.stages import Item, Partition, Stage, Watch
 from gradtx.core.transform import Transform, chain
@@ -25,7 +26,7 @@ def map_stages(tx: Transform, change: Callable[[Stage], Stage]) -> Transform:
             branches = {label: tuple(map(changed, branch)) for label, branch in item.branches.items()}
             return dataclasses.replace(item, branches=branches)
         if not isinstance(stage := change(item), Stage):
-            raise TypeError(f"change must return a Stage, such as stage.replace(...), but returned {stage!r}.")
+            raise TypeError(f"change must return a Stage, such as stage.replace(...), but returned {brief(stage)}.")
         return stage
 
     return Transform(tuple(map(changed, _items(tx))))
@@ -49,7 +50,7 @@ def watch(watcher: Transform, tx: Transform, entries: Iterable[str]) -> Transfor
     """
     stages, watched = _items(watcher), _items(tx)
     if len(stages) != 1 or not isinstance(stages[0], Stage):
-        raise ValueError(f"watcher must be one stage, as per_tensor or stage gives, but is {watcher!r}.")
+        raise ValueError(f"watcher must be one stage, as per_tensor or stage gives, but is {brief(watcher)}.")
     return Transform((dataclasses.replace(stages[0], watch=Watch(names(entries), len(watched))), *watched))
 
 

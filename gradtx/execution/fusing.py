@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradtx.core import Transform, chain, factory
+from gradtx.core.messages import brief
 from gradtx.core.transform import TreeState, remember_applier
 from gradtx.core.tree import PyTree
 from gradtx.torch_internals import is_transformed
@@ -59,10 +60,10 @@ class Fused(Transform):
 
 @factory
 def fuse(tx: Transform, *, donate: bool = False) -> Transform:
-    """The same call, state and results as `tx`, through the kernels that `Optimizer` uses.
+    """Compile a chain for use as a pure function. The call, the state and the results stay the same.
 
-    `apply_updates` on its updates is fused too. Under `vmap`, `grad` or `torch.compile` it runs the plain rules. Fuse a
-    whole chain: as a part of another it is plain again.
+    `apply_updates` on its updates is fused too. Under `vmap`, `grad` or `torch.compile` it runs the plain rules. Apply
+    it to the whole chain: inside another chain it has no effect.
 
     Args:
         tx: Any transform.
@@ -75,5 +76,5 @@ def fuse(tx: Transform, *, donate: bool = False) -> Transform:
     tensor([0.5000, 1.5000])
     """
     if donate not in (True, False):
-        raise ValueError(f"donate must be True or False, but is {donate!r}.")
+        raise ValueError(f"donate must be True or False, but is {brief(donate)}.")
     return Fused(chain(tx), donate)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gradtx import toolchain, torch_internals
+from gradtx.core import progress
 from gradtx.core.devices import HOST
 from gradtx.execution.checks import Check, Finding
 from gradtx.tensors.memory import Span, reach
@@ -85,6 +86,7 @@ class NativeCheck(Check):
 
 
 @functools.cache
+@progress.showing("building the check of tensors")
 def load_walker() -> Walker | str:
     """The library, or why there is none."""
     root = Path(torch.__file__).parent

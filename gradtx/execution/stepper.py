@@ -128,7 +128,7 @@ class Stepper:
     def require_whole(self) -> None:
         if self.collectives.last_step_disagreed():
             self._damage = "the ranks disagreed on which gradients were None"
-            raise Disagreement("The last step was taken so, and has damaged the run: load a checkpoint.")
+            raise Disagreement("The last step was applied anyway, so the ranks now differ. Load a checkpoint.")
         if self._damage:
             raise self.damage_error()
 

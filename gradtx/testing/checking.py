@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import gradtx as gx
+from gradtx.core import progress
+from gradtx.core.messages import brief, nearest
 from gradtx.core.placing import Route
 from gradtx.core.rules import names
 from gradtx.core.tree import PyTree
@@ -60,23 +62,23 @@ def check_transform(
         waived += ("fused",)
     for name in (*chosen, *waived):
         if name not in LAWS:
-            raise ValueError(f"There is no law {name!r}. The laws are {list(LAWS)}.")
+            raise ValueError(f"There is no law {brief(name)}. {nearest(name, LAWS)}")
     if not set(chosen) - set(waived):
         raise ValueError("only and waive leave no law to check.")
     if params is None and example is None:
         params = param_trees(ranks=_accepted_ranks(tx))
-    for name in (name for name in chosen if name not in waived):
-        strategy = st.just(example) if example else examples(params, extreme=name in _FOR_EXTREME_VALUES)
-        count = max(1, max_examples // 4) if name in ("compiled", "fused") else max_examples
-        headline = f"{tx!r} breaks the law {name!r}. {LAWS[name].__doc__}"
-        _search(
-            name,
-            _once_for_each_route(tx) if name == "narrow_state" else partial(LAWS[name], tx),
-            strategy,
-            count,
-            headline,
-            f"check_transform(tx, only=[{name!r}], example=example)",
-        )
+    laws = [name for name in chosen if name not in waived]
+    with progress.showing("checking laws") as relabel:
+        for number, name in enumerate(laws, 1):
+            relabel(f"checking law {number} of {len(laws)}, {name}")
+            _search(
+                name,
+                _once_for_each_route(tx) if name == "narrow_state" else partial(LAWS[name], tx),
+                st.just(example) if example else examples(params, extreme=name in _FOR_EXTREME_VALUES),
+                max(1, max_examples // 4) if name in ("compiled", "fused") else max_examples,
+                f"{brief(tx)} breaks the law {name!r}. {LAWS[name].__doc__}",
+                f"check_transform(tx, only=[{name!r}], example=example)",
+            )
 
 
 def check_matches_optimizer(
@@ -96,7 +98,7 @@ def check_matches_optimizer(
         tx: The chain.
         make_optimizer: Builds the other optimizer from a list of parameters.
         rtol: As in `torch.testing.assert_close`.
-        atol: The same.
+        atol: As in `torch.testing.assert_close`.
         compile: Whether to compile the chain.
         params: A strategy for the parameters. The default draws float32 ones.
         example: Check this example alone.
@@ -123,7 +125,8 @@ def check_matches_optimizer(
         st.just(example) if example else examples(params),
         "check_matches_optimizer(tx, make_optimizer, example=example)",
     )
-    _search("matches_optimizer", compare, strategy, max_examples, f"{tx!r} differs from the optimizer.", call)
+    with progress.showing("comparing with the optimizer"):
+        _search("matches_optimizer", compare, strategy, max_examples, f"{brief(tx)} differs from the optimizer.", call)
 
 
 def _once_for_each_route(tx: gx.Transform) -> Callable[[Example], None]:

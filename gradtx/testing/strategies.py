@@ -50,8 +50,8 @@ def param_trees(
 
     Args:
         draw: Supplied by hypothesis.
-        dtypes: To choose each tensor's from.
-        ranks: The same, for the number of dimensions.
+        dtypes: The dtypes to choose from.
+        ranks: The numbers of dimensions to choose from.
         names: Gives a flat dict with just these keys, as `partition` needs.
     """
     tensors = []
@@ -86,7 +86,7 @@ def examples(draw: st.DrawFn, params: st.SearchStrategy[PyTree] | None = None, *
 
 
 def rules() -> st.SearchStrategy[gx.Transform]:
-    """Whole optimizers that take any parameter."""
+    """A strategy for complete optimizers that accept parameters of any shape."""
     lr: st.SearchStrategy[gx.Hyperparameter] = st.sampled_from([0.1, 1e-3, gx.schedules.cosine(0.1, 6, warmup_steps=2)])
     decay = st.sampled_from([0.0, 0.1])
     state_dtype = st.sampled_from([None, None, torch.bfloat16])

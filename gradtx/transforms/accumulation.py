@@ -9,10 +9,10 @@ from gradtx.core.limits import check_count
 
 @factory
 def accumulate(k: int) -> Transform:
-    """A gate that opens on every `k`-th call, and passes on the mean of the gradients and of the inputs.
+    """Accumulate gradients: run the later stages on every `k`-th call, with the mean gradient and mean inputs.
 
     A gradient that is `None` on some calls counts as zero there. One that is `None` on all `k` leaves its
-    parameter alone. A closed call is not `skipped`.
+    parameter alone. The calls in between do not count as skipped.
 
     >>> tx, p, g = gx.accumulate(2), torch.ones(2), torch.tensor([3.0, -4.0])
     >>> _, state = tx(tx.init(p), g, p)

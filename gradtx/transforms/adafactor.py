@@ -51,7 +51,7 @@ def scale_by_factored_rms(
 ) -> Transform:
     """Give `g / sqrt(R C / mean(R))`, where `R` and `C` average the row and column means of `g^2 + eps`.
 
-    Rows and columns are the last two dimensions, and a vector's moment is stored whole. The averages keep the share
+    Rows and columns are the last two dimensions, and a vector's moment is stored whole. The averages decay at the rate
     `1 - t ** decay_rate`, or `beta2` if that is given.
     Shazeer and Stern 2018, arXiv:1804.04235.
 

@@ -39,7 +39,7 @@ def scale_by_adam(
     """Replace the gradient by `m_hat / (sqrt(v_hat) + eps)`. Kingma and Ba 2015, arXiv:1412.6980.
 
     Args:
-        betas: The shares of the old averages, of the gradient and of its square, that are kept.
+        betas: The decay rates of the moving averages of the gradient and of its square.
         eps: Keeps the denominator from zero.
         amsgrad: Divide by the largest second moment so far.
         offer_rms: Offer `update_rms = sqrt(mean(g^2 / max(v_hat, eps^2)))` to `clip_by_update_rms`.

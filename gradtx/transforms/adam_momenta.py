@@ -33,7 +33,7 @@ from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr
 def scale_by_ademamix(
     betas: Betas = (0.9, 0.999, 0.9999), alpha: Hyperparameter = 5.0, eps: Hyperparameter = 1e-8, warmup_steps: int = 0
 ) -> Transform:
-    """Give `(m_hat + alpha * slow) / (sqrt(v_hat) + eps)`, where `slow` averages `g` and keeps the share `beta3`.
+    """Give `(m_hat + alpha * slow) / (sqrt(v_hat) + eps)`, where `slow` averages `g` with decay `beta3`.
 
     Over `warmup_steps`, `alpha` rises evenly from 0, and the half-life of `slow` from that of `m`.
     Pagliardini et al. 2024, arXiv:2409.03137.

@@ -8,10 +8,10 @@ from gradtx.core import Entries, Hyperparameter, Output, Transform, each_tensor,
 
 @factory
 def average_weights(decay: Hyperparameter = 0.999) -> Transform:
-    """Keep `avg = decay * avg + (1 - decay) * weights` of the weights after each step. It follows the optimizer.
+    """Keep `avg = decay * avg + (1 - decay) * weights` of the weights after each step, for evaluation.
 
-    The first step copies the weights, as `torch.optim.swa_utils.AveragedModel` does. The average also follows
-    weights that are masked or have no gradient. `Optimizer.eval` and `eval_params` give it.
+    Put it after the optimizer. The first step copies the weights, as `torch.optim.swa_utils.AveragedModel` does. The
+    average also follows weights that are masked or have no gradient. `Optimizer.eval` and `eval_params` give it.
 
     >>> tx, p = gx.chain(gx.sgd(0.5), gx.average_weights()), torch.ones(2)
     >>> gx.eval_params(tx, tx(tx.init(p), p, p)[1], p)

@@ -11,10 +11,10 @@ _LEAST_SHARE = 1e-3
 
 @factory
 def cautious(tx: Transform) -> Transform:
-    """Keep only the elements of the update of `tx` that go downhill, and divide by the share that is kept.
+    """Zero the elements of the update of `tx` that point uphill, and divide the rest by the fraction that is left.
 
-    Downhill is told by the sign of the `rate` offer, so `tx` may negate only through `scale_by_lr` or another stage
-    that offers it. The paper's C-AdamW leaves weight decay out of it:
+    The value `rate`, which `scale_by_lr` offers, tells it whether the update has been negated yet. So `tx` must not
+    negate the update in any other way. The paper's C-AdamW leaves weight decay out of it:
     `chain(cautious(scale_by_adam()), add_decayed_weights(), scale_by_lr(lr))`.
     Liang et al. 2024, arXiv:2411.16085.
 

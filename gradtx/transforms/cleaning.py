@@ -18,7 +18,9 @@ LOWEST_WEIGHT = "lowest_weight"
 
 @factory
 def centralize() -> Transform:
-    """Give `g[i] - mean(g[i])` for each index of dimension 0. Vectors pass. Yong et al. 2020, arXiv:2004.01461.
+    """Give `g[i] - mean(g[i])` for each index of dimension 0. Vectors are unchanged.
+
+    Yong et al. 2020, arXiv:2004.01461.
 
     >>> tx, p = gx.centralize(), torch.ones(1, 2)
     >>> tx(tx.init(p), torch.tensor([[3.0, -4.0]]), p)[0]

@@ -53,7 +53,7 @@ def clip_by_norm_history(ratio: Hyperparameter, beta: Hyperparameter = 0.95, *, 
     """Scale each tensor by `min(1, ratio * avg / norm)`, where `avg` follows its clipped norm (OLMo).
 
     The first non-zero norm seeds `avg`, a zero norm leaves it alone, and a non-finite one skips the step.
-    `guard=False` leaves that skip out, and with it all that one tensor needs of the others.
+    With `guard=False` no step is skipped, so the tensors are independent and `in_backward=True` works.
     Reports `grad_norm_exp_avg/<parameter>` and `clipping_rate`.
 
     >>> tx, p = gx.clip_by_norm_history(2.0), torch.ones(2)

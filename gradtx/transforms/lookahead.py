@@ -21,7 +21,7 @@ from gradtx.transforms.moments import (
 
 @factory
 def lookahead(tx: Transform, k: int = 5, alpha: Hyperparameter = 0.5) -> Transform:
-    """Run `tx`, and after every `k` steps keep only the share `alpha` of their way: `p = slow + alpha * (p - slow)`.
+    """Run `tx`, and after every `k` steps pull the weights back to `p = slow + alpha * (p - slow)`.
 
     In param groups, `alpha` is `lookahead_alpha`. Zhang et al. 2019, arXiv:1907.08610.
 

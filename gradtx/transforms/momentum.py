@@ -20,10 +20,11 @@ def trace(
     Polyak 1964; Sutskever et al. 2013, PMLR 28(3).
 
     Args:
-        momentum: The share of the old buffer that is kept.
+        momentum: The decay rate of the buffer.
         nesterov: Look one step ahead.
         average: Weigh `g` by `1 - momentum`, as Muon does.
-        dampening: Weigh every `g` but the first by `1 - dampening`, as torch does. At 0 it is no key of the groups.
+        dampening: Weigh every `g` but the first by `1 - dampening`, as torch does. If it is 0, param groups cannot set
+            it.
 
     >>> tx, p, g = gx.trace(0.5), torch.ones(2), torch.tensor([3.0, -4.0])
     >>> _, state = tx(tx.init(p), g, p)

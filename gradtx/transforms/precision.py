@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory, map_stages, per_tensor
 from gradtx.core.codecs import first_count, rounding_noise
+from gradtx.core.messages import brief
 from gradtx.core.stages import Remainder
 from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, is_large, to_bfloat16
 
@@ -19,7 +20,7 @@ _LEAST_EXPONENT = -100  # Nearer to zero, bfloat16's gaps are denormal: slow, an
 
 @factory
 def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
-    """Carry to the next step whatever rounding to a 16-bit parameter would lose. It goes last in a chain.
+    """Kahan summation: keep what rounding a 16-bit weight loses, and add it at the next step. Put it last.
 
     Other parameters pass through and get no state. With `state_dtype=torch.int8` the entry `low_bits` holds eight more
     bits of each weight, in units of that weight's last place.
@@ -66,7 +67,7 @@ def stochastic_round() -> Transform:
 def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> Transform:
     """Store the element-wise state of `transform` in `torch.bfloat16` or `torch.int8`. Its rules still see float32.
 
-    Rounding to nearest would freeze a moment whose steps are under half a unit, so rounding is stochastic. The
+    Rounding is stochastic, because rounding to nearest would freeze a moment that changes slowly. The
     noise is a function of a count in the state and of the element's position, so a resume is exact.
     In int8, each block of 64 elements shares a scale, and small tensors keep float32.
     `None` and `torch.float32` change nothing.
@@ -79,7 +80,7 @@ def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> T
         return transform
     if not isinstance(state_dtype, torch.dtype) or state_dtype not in CODECS:
         raise ValueError(
-            f"state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, but is {state_dtype!r}."
+            f"state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, but is {brief(state_dtype)}."
         )
 
     def narrowed(stage: Stage) -> Stage:

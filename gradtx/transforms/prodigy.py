@@ -51,10 +51,10 @@ def scale_by_prodigy(
 
     Args:
         lr: Leave it at 1, or give it a schedule with that peak.
-        betas: Adam's.
-        beta3: The share of `r` and `s` that is kept. The default is the root of `betas[1]`, as it is given here.
+        betas: As in Adam.
+        beta3: The decay rate of `r` and `s`. The default is the root of `betas[1]`, as it is given here.
         eps: Keeps the denominator from zero.
-        use_bias_correction: Apply Adam's.
+        use_bias_correction: Apply Adam's bias correction.
         safeguard_warmup: Leave `lr` out of `s`, so that a warm-up does not inflate `d`.
         d0: The first `d`.
         d_coef: Scales the estimate.

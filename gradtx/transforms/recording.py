@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradtx.core import Entries, Output, Rule, Transform, each_tensor, factory, per_tensor, rules, totals, watch
+from gradtx.core.messages import brief
 from gradtx.core.rules import Function
 
 
@@ -29,9 +30,9 @@ class _Recorder:
     def __init__(self, prefixes: tuple[str, ...], stats: Iterable[str], totals_only: bool) -> None:
         self.prefixes, self.stats, self.totals_only = prefixes, rules.names(stats), totals_only
         if not self.stats or not set(self.stats) <= set(_STATS):
-            raise ValueError(f"stats must be some of {list(_STATS)}, but is {stats!r}.")
+            raise ValueError(f"stats must be some of {list(_STATS)}, but is {brief(stats)}.")
         if not prefixes or not all(isinstance(prefix, str) and prefix and "{}" not in prefix for prefix in prefixes):
-            raise ValueError(f"A metric's prefix must be a non-empty name with no braces, but got {prefixes!r}.")
+            raise ValueError(f"A metric's prefix must be a non-empty name with no braces, but got {brief(prefixes)}.")
 
     def rule(self, function: Function, always: bool) -> Rule:
         pairs = [(prefix, stat) for prefix in self.prefixes for stat in self.stats]
@@ -54,10 +55,12 @@ class _Recorder:
 
 @factory
 def record(prefix: str, stats: Iterable[str] = ("norm",), *, totals_only: bool = False) -> Transform:
-    """Report what flows through this point, as `<prefix>/<parameter>.<stat>` and, for the tree, `<prefix>.<stat>`.
+    """Report statistics of the updates at this point of the chain. If it comes first, those are the gradients.
+
+    The metrics are `<prefix>/<parameter>.<stat>` for each tensor, and `<prefix>.<stat>` for the whole model.
 
     The stats are "norm", "l1", "rms", "avg" (signed), and "min" and "max" (of absolute values).
-    `totals_only` leaves out each tensor's own.
+    With `totals_only`, only the whole model's are reported.
 
     >>> tx, params = gx.record("grad"), {"w": torch.zeros(2)}
     >>> _, state = tx(tx.init(params), {"w": torch.tensor([3.0, 4.0])}, params)

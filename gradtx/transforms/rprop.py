@@ -16,6 +16,7 @@ from gradtx.core import (
     per_tensor,
     within,
 )
+from gradtx.core.messages import brief
 from gradtx.transforms.adam import Betas
 from gradtx.transforms.descending import ascending
 from gradtx.transforms.moments import (
@@ -59,7 +60,7 @@ def scale_by_rprop(lr: Hyperparameter = 1e-2, etas: Betas = (0.5, 1.2), step_siz
     pairs: dict[str, Any] = {"etas": within(etas, "(0, inf)", 2), "step_sizes": within(step_sizes, "[0, inf]", 2)}
     tx = per_tensor("scale_by_rprop", update, init, lr=within(lr, "[0, inf)"), **pairs)
     if isinstance(etas[0], int | float) and isinstance(etas[1], int | float) and not etas[0] < 1 < etas[1]:
-        raise ValueError(f"etas must lie on either side of 1, the smaller first, but are {etas!r}.")
+        raise ValueError(f"etas must lie on either side of 1, the smaller first, but are {brief(etas)}.")
     return tx
 
 

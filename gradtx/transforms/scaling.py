@@ -69,8 +69,8 @@ def add_decayed_weights(
     """Add `weight_decay * param`.
 
     Args:
-        weight_decay: The share of the parameter to add.
-        after_lr: For a place after the rate was applied: the decay is multiplied by that `rate` too.
+        weight_decay: The factor by which the parameter is multiplied.
+        after_lr: Set this if the stage comes after `scale_by_lr`. The decay is then multiplied by `-lr` too.
         max_lr: If given, the decay is divided by it, so that it follows the rate's schedule but not its size.
         cautious: Decay only the elements that the update moves toward zero, or leaves alone. arXiv:2510.12402.
         proximal: With `after_lr`, divide the moved weights by `1 + lr * weight_decay`, as Adan does.

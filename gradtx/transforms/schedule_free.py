@@ -35,7 +35,7 @@ def schedule_free(
     *,
     rectified: bool = False,
 ) -> Transform:
-    """Take the place of both momentum and `scale_by_lr`.
+    """Schedule-free averaging. In a chain it replaces both the momentum and `scale_by_lr`.
 
     `z` steps by `-lr * g`. The evaluation weights `x` average it, with weights `step^r * max_lr^weight_lr_power`.
     The parameters are the training weights, `y = beta1 * x + (1 - beta1) * z`. If `rectified`, the rate is

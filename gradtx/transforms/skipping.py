@@ -19,6 +19,7 @@ from gradtx.core import (
     within,
 )
 from gradtx.core.limits import MOST_WINDOW, check_count, check_limit
+from gradtx.core.messages import brief
 from gradtx.core.numerics import widen
 from gradtx.core.rules import names
 
@@ -62,8 +63,9 @@ def skip_on_spike(
         window: How many earlier values make the history.
         sigma: The limit, in unbiased standard deviations.
         watch: Names of step inputs. "grad_norm" is measured here, unless the step is given one.
-        holdout: Skipped values stay out of the history while fewer than this many of the previous `window` steps
-            were skipped. So a burst cannot hide itself by raising the mean, yet a lasting change is accepted.
+        holdout: Keep up to this many skipped values in each `window` out of the history. A burst of spikes then cannot
+            raise the mean and so pass as normal. Further values do enter, so that training goes on after a lasting
+            change in the loss.
         measure_norm: If false, "grad_norm" is watched only on the steps that are given one.
 
     >>> tx, p = gx.skip_on_spike(4, watch=["loss"]), torch.ones(2)
@@ -79,7 +81,7 @@ def skip_on_spike(
         raise ValueError(f"holdout must be at most window ({window}), or skips might never end, but is {holdout}.")
     watched = names(watch)
     if not watched or not all(isinstance(name, str) and name.isidentifier() for name in watched):
-        raise ValueError(f'watch must name at least one input, such as "loss" or "grad_norm", but is {watch!r}.')
+        raise ValueError(f'watch must name at least one input, such as "loss" or "grad_norm", but is {brief(watch)}.')
     check_limit("window, times the number of watched values,", window * len(watched), 10 * MOST_WINDOW)
     measures = measure_norm and "grad_norm" in watched
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+from gradtx.core.messages import shortened
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Rule
@@ -23,8 +24,9 @@ def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
         )
     elif len(rates) > 1:
         message = (
-            f"{subject} applies {len(rates)} learning rates, in {' and '.join(rates)}. They multiply, and may turn the "
-            "updates uphill. Keep one: beside scale_by_lr, or as a graft, use scale_by_adam() in the place of adamw()."
+            f"{subject} applies {len(rates)} learning rates, in {shortened(' and '.join(rates))}. They multiply, and "
+            "may turn the updates uphill. Keep one: beside scale_by_lr, or as a graft, use scale_by_adam() in the "
+            "place of adamw()."
         )
     else:
         return

@@ -90,7 +90,7 @@ class InBackward:
     def require_closed(self, what: str) -> None:
         self._drop_failed_step()
         if self.open:
-            raise RuntimeError(f"{what} comes after a backward whose step has not ended. {_SECOND_BACKWARD}")
+            raise RuntimeError(f"{what} was called between backward and step(). {_SECOND_BACKWARD}")
 
     def explain(self, level: Level | None) -> str:
         """Of the last step."""

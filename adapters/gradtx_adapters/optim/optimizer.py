@@ -15,9 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx import torch_internals
 from gradtx.config.reading import Config, from_config
-from gradtx.core import Transform, chain
+from gradtx.core import Transform, chain, progress
 from gradtx.core.devices import traits, without_autocast
 from gradtx.core.hyperparameters import Scalar
+from gradtx.core.messages import brief
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.reporting import SKIPS
 from gradtx.core.resolving import CHAIN, ResolvedChain
@@ -53,7 +54,10 @@ _NO_SCALER = "in_backward=True does not work with a GradScaler, which must see a
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Runs a chain once over all param groups, whose keys are its hyperparameters. It never writes into `p.grad`.
+    """A `torch.optim.Optimizer` that runs a chain.
+
+    The chain's hyperparameters become the keys of the param groups, so torch's schedulers work. A step covers all
+    groups at once, and never changes `p.grad`.
 
     Args:
         params: Tensors, named tensors or param groups.
@@ -68,9 +72,9 @@ class Optimizer(torch.optim.Optimizer):
         in_backward: Step each parameter as its gradient arrives, and free the gradient. The loop is then
             `observe(loss=loss)`, `loss.backward()` and `step()`, which ends the step and gives the metrics.
         strict_loading: The default for `strict` in `load_state_dict`, for a framework that does the loading.
-        lr: Replaces the chain's default in every branch, for the groups that have none of their own.
-        weight_decay: The same.
-        **hyperparameters: The same, for any other key of the groups.
+        lr: Overrides the chain's learning rate, in every branch. A param group's own `lr` overrides both.
+        weight_decay: Overrides the chain's weight decay in the same way.
+        **hyperparameters: Override any other hyperparameter of the chain, such as `betas`.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> opt = gx.Optimizer(model.named_parameters(), gx.chain(gx.record("grad"), gx.skip_on_spike(), gx.adamw()))
@@ -101,14 +105,14 @@ class Optimizer(torch.optim.Optimizer):
         **hyperparameters: Any,
     ) -> None:
         if not isinstance(tx, Transform | Sequence | Mapping):
-            raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), or a config, but is {tx!r}.")
+            raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), or a config, but is {brief(tx)}.")
         tx = tx if isinstance(tx, Transform) else from_config(tx)
         for name, flag in (("compile", compile), ("kahan", kahan)):
             if flag not in (None, True, False):
-                raise ValueError(f"{name} must be None, True or False, but is {flag!r}.")
+                raise ValueError(f"{name} must be None, True or False, but is {brief(flag)}.")
         for name, flag in (("in_backward", in_backward), ("strict_loading", strict_loading)):
             if flag not in (True, False):
-                raise ValueError(f"{name} must be True or False, but is {flag!r}.")
+                raise ValueError(f"{name} must be True or False, but is {brief(flag)}.")
         if in_backward and shard_group is not None:
             raise ValueError(
                 "in_backward=True takes no shard_group: pipelines and ZeRO step after all backward passes."
@@ -213,7 +217,7 @@ class Optimizer(torch.optim.Optimizer):
             prefix: Goes before each name.
         """
         if not (hasattr(target, "add_scalar") or callable(target)):
-            raise TypeError(f"log_metrics takes a TensorBoard writer or a function, but got {target!r}.")
+            raise TypeError(f"log_metrics takes a TensorBoard writer or a function, but got {brief(target)}.")
         values = {prefix + name: value for name, value in self.metrics.as_floats().items()}
         texts = {skip.step: str(skip) for skip in self._log_skips()}
         reports.write(target, values, step, self._record.count("steps"), texts)
@@ -225,7 +229,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def last_load(self) -> LoadReport | None:
-        """What the last load kept, started and dropped, unless it was strict."""
+        """The report of the last `load_state_dict(strict=False)`, or None if the last load was strict."""
         return self._loads[0] if self._loads else None
 
     @property
@@ -260,7 +264,7 @@ class Optimizer(torch.optim.Optimizer):
             self._attach_hooks()
 
     def name_parameters(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
-        """Give names, for metrics and checkpoints, to parameters that came without or will. Others keep theirs."""
+        """Name the parameters that were passed without names, or will be. Metrics and checkpoints use the names."""
         names = {param: name for name, param in named_parameters}
         # Only for those to come, since a weak reference stops `torch.utils.swap_tensors`.
         for param in names.keys() - set(groups.parameters(self.param_groups)):
@@ -273,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
             group["param_names"] = [names.get(param, position) for param, position in pairs]
 
     def observe(self, **inputs: Scalar) -> None:
-        """Give inputs to the next step, for loops that call a bare `step()`. Several calls are averaged."""
+        """Pass inputs such as `loss` to the next `step()`. The values of several calls are averaged."""
         # Inside backward a step has one loss, so an earlier one is that of a backward that failed.
         self._observe(inputs, replaces=self._in_backward)
 
@@ -297,13 +301,14 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
-        """Take a step. Ctrl-C leaves the whole step or none of it.
+        """Update the parameters. After Ctrl-C, the step has been applied either completely or not at all.
 
         If it raises an error, nothing has changed, or else the optimizer refuses to go on until a checkpoint is loaded.
 
         Args:
             closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.
-            **inputs: Inputs such as `loss`, which beat observed ones, and hyperparameters for this step alone.
+            **inputs: Inputs such as `loss`, which override those given to `observe`, and hyperparameters such as `lr`,
+                which hold for this step only.
         """
         given = self._resolved.split_keywords(inputs)
         self._require_training()
@@ -432,7 +437,7 @@ class Optimizer(torch.optim.Optimizer):
             level: Show instead the "graph" of the step, the "plan" of its kernels, or their "source".
         """
         if level is not None and level not in get_args(Level):
-            raise ValueError(f"level must be None or one of {list(get_args(Level))}, but is {level!r}.")
+            raise ValueError(f"level must be None or one of {list(get_args(Level))}, but is {brief(level)}.")
         if self._backward and self._backward.portions and self._backward.portions[0].stepper.last_program:
             return self._backward.explain(level)
         parameters, tensors = self._tracker.read(self._holdings)
@@ -467,16 +472,16 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def float32_weights(self) -> dict[str, Tensor]:
-        """A copy of each parameter, by name, with the bits that `kahan` keeps beside it. Shards stay shards."""
+        """A float32 copy of each parameter, by name, with its Kahan compensation added. DTensors stay sharded."""
         self._require_training()
         self._require_whole("float32_weights()")
         return true_weights.exported(self._tracker, self._holdings)
 
     @torch.no_grad()
     def load_float32_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Set each parameter to its weight, and let `kahan` keep what a 16-bit one cannot hold.
+        """Load float32 weights. What a 16-bit parameter cannot hold goes into its Kahan compensation.
 
-        Other names than the parameters' are passed over, so `weights` may be the `state_dict()` of a float32 model.
+        Names that belong to no parameter are ignored, so `weights` may be the `state_dict()` of a float32 model.
         """
         self._require_training()
         self._require_whole("load_float32_weights()")
@@ -486,7 +491,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def pure_state(self) -> TreeState:
-        """A copy of the state as `opt.tx` takes it, for a dict of the trained parameters by name."""
+        """A copy of the state for calling `opt.tx` as a pure function, on a dict of the parameters by name."""
         self._require_training()
         self._require_whole("pure_state()")
         trained = self._tracker.make_state_fit(self._holdings, to_device=True)
@@ -534,12 +539,12 @@ class Optimizer(torch.optim.Optimizer):
 
         Args:
             state_dict: The checkpoint.
-            strict: If false, keep all that fits, in any dtype, start the rest afresh, and return a report. The default
-                is the optimizer's `strict_loading`.
-            convert_dtypes: Take state that was saved with another `state_dtype`. Load the model's weights first.
+            strict: If false, accept a checkpoint of another chain or model: load the state that matches, initialize the
+                rest, and return a report. The default is the optimizer's `strict_loading`.
+            convert_dtypes: Convert state that was saved with another `state_dtype`. Load the model's weights first.
         """
         if strict not in (None, True, False):
-            raise ValueError(f"strict must be None, True or False, but is {strict!r}.")
+            raise ValueError(f"strict must be None, True or False, but is {brief(strict)}.")
         if is_being_prepared():
             return None
         for pre_hook in torch_internals.load_hooks(self, "pre"):
@@ -553,6 +558,7 @@ class Optimizer(torch.optim.Optimizer):
             reports.tell(f"The checkpoint was loaded in part.\n{report}")  # A framework would not show it.
         return self.last_load
 
+    @progress.showing("loading a checkpoint")
     def _load(self, state_dict: dict[str, Any], strict: bool, converts: bool) -> None:
         checkpoint = loader.read(state_dict, self._resolved, self.param_groups, strict, converts)
         loaded = loader.Loader(checkpoint, self._tracker.maker, self.param_groups).load(self._header["mode"])
@@ -577,7 +583,7 @@ class Optimizer(torch.optim.Optimizer):
         return "\n".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._require_whole("A copy")
+        self._require_whole("pickle or deepcopy")
         return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradtx import compiler
+from gradtx.core.messages import shortened
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.parameters import ParameterSet
@@ -59,13 +60,15 @@ class PartialViews:
             return
         if stages := self._whole_tensor_stages(self._routes, has_names=False):
             raise ValueError(
-                f"DeepSpeed shows the optimizer each param group as one flat, nameless tensor, but {stages} must see "
-                "whole parameters. Use FSDP2 (fully_shard), or an element-wise optimizer such as adamw."
+                "DeepSpeed shows the optimizer each param group as one flat, nameless tensor, but "
+                f"{shortened(stages)} must see whole parameters. Use FSDP2 (fully_shard), or an element-wise "
+                "optimizer such as adamw."
             )
         if flattening.calls > 1 and (stages := self._joining_stages() or ", ".join(self._resolved.inputs)):
             raise ValueError(
                 f"DeepSpeed calls step() {flattening.calls} times a step, each for a part of the parameters, but "
-                f"{stages} must span a whole step. Use DeepSpeed's gradient_clipping and a scheduler, or use FSDP2."
+                f"{shortened(stages)} must span a whole step. Use DeepSpeed's gradient_clipping and a scheduler, or "
+                "use FSDP2."
             )
         if flattening.is_sharded and self._lacks_shard_group:
             raise ValueError(f"DeepSpeed gives each rank a slice of the parameters, {NEEDS_SHARD_GROUP}.")
@@ -88,7 +91,7 @@ class PartialViews:
             raise ValueError("FSDP1's checkpoints have no place for the scales of int8 state. Use FSDP2 (fully_shard).")
         if stages := self._whole_tensor_stages(dict.fromkeys(member.route for member in slices), has_names=True):
             raise ValueError(
-                f"FSDP1 shows the optimizer flat slices of the parameters, but {stages} must see whole "
+                f"FSDP1 shows the optimizer flat slices of the parameters, but {shortened(stages)} must see whole "
                 "tensors. Use FSDP2 (fully_shard), or for a record pass totals_only=True."
             )
         if self._lacks_shard_group:
@@ -101,8 +104,8 @@ class PartialViews:
         is_next_turn = self._steps_with_them == 1 and self._last_ids and ids.isdisjoint(self._last_ids)
         if is_next_turn and ids & self._known_ids and (stages := self._joining_stages()):
             raise ValueError(
-                f"step() is called for one param group at a time, as DeepSpeed does, but {stages} must span all groups "
-                "in one call. Step the groups together, or give each an optimizer of its own."
+                f"step() is called for one param group at a time, as DeepSpeed does, but {shortened(stages)} must "
+                "span all groups in one call. Step the groups together, or give each an optimizer of its own."
             )
         self._last_ids, self._steps_with_them = ids, 0
 

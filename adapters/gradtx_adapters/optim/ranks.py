@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtx.core.devices import has_float64
 from gradtx.core.hyperparameters import Scalar
+from gradtx.core.messages import brief
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.collectives import Collectives
@@ -39,7 +40,7 @@ class Ranks:
     ) -> None:
         for name, group in (("replica_group", replica_group or None), ("shard_group", shard_group)):
             if group is not None and not isinstance(group, dist.ProcessGroup):
-                raise TypeError(f"{name} must be a process group that this rank belongs to, but is {group!r}.")
+                raise TypeError(f"{name} must be a process group that this rank belongs to, but is {brief(group)}.")
         self.replica_group, self.shard_group = replica_group, shard_group
         self._checked: ParameterSet | None = None
         self._meshes: list[dist.ProcessGroup] = []
@@ -61,7 +62,7 @@ class Ranks:
         is_alone = self.replica_group is False or dist.get_world_size(self.replica_group) == 1
         if is_under_ddp(params) or not (is_alone or any(map(is_dtensor, params))):
             raise ValueError(
-                "in_backward=True does not work under DDP or the like, which averages gradients after they arrive. "
+                "in_backward=True does not work under DDP, which averages gradients after they arrive. "
                 "Use FSDP2 (fully_shard), or pass replica_group=False if this rank trains a model of its own."
             )
         if any(map(_is_hybrid_sharded, params)):

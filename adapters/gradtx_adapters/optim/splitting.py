@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from gradtx.config.values import nearest, read_scalars
+from gradtx.config.values import read_scalars
 from gradtx.core.hyperparameters import LR_MULTIPLIER
+from gradtx.core.messages import brief, nearest
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.tree import check_parameter
@@ -33,7 +34,7 @@ def split(
 ) -> list[Group]:
     """One group for each branch, with that branch's defaults. `known_names` serve parameters that come without."""
     if not isinstance(group, Mapping) or "params" not in group:
-        raise TypeError(f"A param group must be a dict with the key 'params', but is {group!r}.")
+        raise TypeError(f"A param group must be a dict with the key 'params', but is {brief(group)}.")
     if isinstance(group["params"], set):
         raise TypeError("params must be ordered, but is a set. Use a list.")
     group = plain_containers(group)
@@ -104,7 +105,9 @@ def checked_keywords(resolved: ResolvedChain, keywords: Mapping[str, Any]) -> Gr
         if name == "weight_decay" and name not in specs and value == 0:  # Registries pass it to every optimizer.
             continue
         if name not in specs:
-            raise TypeError(f"Optimizer got {name!r}, which is no hyperparameter of the chain. {nearest(name, specs)}")
+            raise TypeError(
+                f"Optimizer got {brief(name)}, which is no hyperparameter of the chain. {nearest(name, specs)}"
+            )
         checked[name] = read_scalars(value, name)
         specs[name].scalars(name, checked[name])
     return checked
@@ -127,7 +130,9 @@ def _warn_of_unused_keys(resolved: ResolvedChain, group: Group) -> None:
     is_set = [key for key in _ACTS_IF_SET.split() if isinstance(group.get(key), Tensor) or group.get(key)]
     for key in (*is_set, *_FIXED_BY_THE_CHAIN.split()):
         if key in group and key not in resolved.hyperparameter_names:
-            warnings.warn(f"A param group sets {key}={group[key]!r}, which no stage of the chain reads.", stacklevel=4)
+            warnings.warn(
+                f"A param group sets {key}={brief(group[key])}, which no stage of the chain reads.", stacklevel=4
+            )
 
 
 def _route_without_name(resolved: ResolvedChain, position: str, param: Tensor) -> Route:

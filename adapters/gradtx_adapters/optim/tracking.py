@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
+from gradtx.core import progress
 from gradtx.core.devices import HOST
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
@@ -90,6 +91,7 @@ class ParamTracker:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @progress.showing("making the state")
     def make_missing_state(self, holdings: Holdings) -> list[Trained]:
         self._follow_replaced(holdings)
         trained = self.trained(holdings)
@@ -156,6 +158,7 @@ class ParamTracker:
         written = list(pick(contents))
         return inspector.inspect(written, list(map(_GRAD, written[: len(inspector.parameters.tracked)])))
 
+    @progress.showing("looking at the parameters")
     def _take_snapshot(self, holdings: Holdings) -> None:
         earlier = self._snapshot.inspector.parameters.tracked if self._snapshot else ()
         grad_dtypes = {(member.name, member.param.dtype): member.grad_dtype for member in earlier}

@@ -10,9 +10,11 @@ from gradtx.compiler.backends.triton_backend import TritonBackend
 from gradtx.compiler.planning.planner import Plan
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
 from gradtx.compiler.runtime.workspace import Geometry
+from gradtx.core import progress
 from gradtx.core.devices import kernel_language
 
 
+@progress.showing("building kernels")
 def build(plan: Plan, geometry: list[Geometry], device: torch.device) -> NativeBackend:
     """Verified kernels for `plan`. Raises BackendError if there are none to be had."""
     language = kernel_language(device)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradtx.core import Hyperparameter, Transform, factory
+from gradtx.core.messages import brief
 from gradtx.core.rules import names
 from gradtx.transforms.adam import Betas, adamw
 from gradtx.transforms.matrix.muon import muon
@@ -43,13 +44,14 @@ def muon_with_adamw(
 
     Args:
         model: Only its modules' types and its parameters' names and shapes are read.
-        lr: For both. Unless `adjust_lr_fn` is given, Muon's update is scaled to the size of AdamW's.
-        weight_decay: For all but norms and biases.
+        lr: The learning rate of both optimizers. Unless `adjust_lr_fn` is given, Muon's update is scaled to the size of
+            AdamW's.
+        weight_decay: Applies to all parameters but norms and biases.
         adamw_lr: A rate of its own for AdamW.
-        betas: AdamW's.
-        split: Blocks of rows for the weights that match a pattern, such as `{"*qkv*": 3}`.
+        betas: The betas of AdamW.
+        split: Treat the weights that match a pattern as several matrices, stacked by rows, such as `{"*qkv*": 3}`.
         adamw_for: Patterns for more weights that get AdamW, such as a router.
-        verbose: Print who got what, on the first rank.
+        verbose: Print which optimizer each parameter gets, on the first rank.
         **muon_options: For `muon`. `state_dtype` and `maximize` go to AdamW too.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
@@ -162,7 +164,7 @@ def _matching(pattern: str, candidates: Mapping[str, str], argument: str) -> lis
     found = [name for name in candidates if any(fnmatch.fnmatchcase(name, each) for each in pattern.split("|"))]
     if not found:
         raise ValueError(
-            f"The pattern {pattern!r} of {argument} matches none of {list(candidates)[:5]} and the others."
+            f"The pattern {brief(pattern)} of {argument} matches none of {list(candidates)[:5]} and the others."
         )
     return found
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Hyperparameter, Output, Transform, chain, each_tensor, factory, stage, within
+from gradtx.core.messages import brief
 from gradtx.core.numerics import safe_sqrt, widen
 from gradtx.core.wrapping import with_settings
 from gradtx.transforms.descending import ascending
@@ -57,7 +58,7 @@ def orthogonalize(
     """
     iteration, matrices = NewtonSchulz(ns_coefficients, ns_steps, gram), Matrices(view, split)
     if adjust_lr_fn is not None and adjust_lr_fn not in _SHAPE_FACTORS:
-        raise ValueError(f"adjust_lr_fn must be None or one of {list(_SHAPE_FACTORS)}, but is {adjust_lr_fn!r}.")
+        raise ValueError(f"adjust_lr_fn must be None or one of {list(_SHAPE_FACTORS)}, but is {brief(adjust_lr_fn)}.")
     shape_factor = _SHAPE_FACTORS[adjust_lr_fn or "original"]
 
     def init(param: Tensor) -> Entries:
@@ -143,7 +144,7 @@ def normuon(
 ) -> Transform:
     """Muon whose update takes `row = row / (sqrt(v) + row_eps)`, and is then scaled back to its old norm.
 
-    `v` averages the row's mean square, and keeps the share `beta2`. Li et al. 2025, arXiv:2510.05491.
+    `v` averages the row's mean square, with the decay rate `beta2`. Li et al. 2025, arXiv:2510.05491.
 
     >>> tx, p, g = gx.normuon(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
     >>> _, state = tx(tx.init(p), g, p)

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradtx.core import norm
 from gradtx.core.devices import traits
 from gradtx.core.limits import MOST_ITERATIONS, check_count
+from gradtx.core.messages import brief
 
 Triple: TypeAlias = tuple[float, float, float]
 Coefficients: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
@@ -37,7 +38,7 @@ class NewtonSchulz:
         elif not _is_list(given) or not len(given) or not all(map(_is_triple, given)):
             raise ValueError(
                 'ns_coefficients must hold 3 finite numbers, or 3 for each step, or be "polar_express", but is '
-                f"{coefficients!r}."
+                f"{brief(coefficients)}."
             )
         check_count("ns_steps", len(given), 0, MOST_ITERATIONS)
         if steps not in (None, len(given)):

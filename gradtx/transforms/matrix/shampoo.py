@@ -51,9 +51,9 @@ def shampoo(
     Gupta et al. 2018, arXiv:1802.09568.
 
     Args:
-        lr: The rate.
-        momentum: The share that a moving average of the grafted updates keeps.
-        shampoo_beta: The share of the old factors that is kept.
+        lr: The learning rate.
+        momentum: The decay rate of a moving average of the grafted updates.
+        shampoo_beta: The decay rate of the factors `L` and `R`.
         ridge: This share of a factor's largest eigenvalue is added to all of them.
         weight_decay: Decoupled, as in AdamW.
         precondition_frequency: The roots are taken at the first step, and then after every so many.
@@ -61,7 +61,7 @@ def shampoo(
         graft: Any chain. It gets the gradient, and the norm of its update is used. The default is `scale_by_rms()`.
         nesterov: Look one step ahead.
         maximize: Climb the gradient.
-        state_dtype: For the momentum and the state of `graft`. Factors stay wide.
+        state_dtype: For the momentum and the state of `graft`. The factors stay in float32.
 
     >>> tx, p, g = gx.shampoo(0.1), torch.ones(2, 2), torch.tensor([[3.0, 0.0], [0.0, -4.0]])
     >>> _, state = tx(tx.init(p), g, p)

@@ -51,7 +51,7 @@ def in_eigenbasis(
 
     Args:
         tx: Any chain.
-        shampoo_beta: The share of the old averages of `G G^T` and `G^T G` that is kept.
+        shampoo_beta: The decay rate of the moving averages of `G G^T` and `G^T G`.
         precondition_frequency: After so many steps, the bases take one step of a power iteration.
         max_precond_dim: A longer axis is not rotated, and neither is a vector. Each other axis has a basis.
         rotated: The entries of `tx` that are directions, and so follow a change of basis. Others stay with their

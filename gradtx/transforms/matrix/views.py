@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.limits import MOST_VALUES, check_count, check_limit
+from gradtx.core.messages import brief
 
 View: TypeAlias = Literal["flatten", "batch"] | None
 Split: TypeAlias = int | Sequence[int]
@@ -18,7 +19,7 @@ class Matrices:
 
     def __init__(self, view: View, split: Split) -> None:
         if view not in (None, "flatten", "batch"):
-            raise ValueError(f'view must be None, "flatten" or "batch", but is {view!r}.')
+            raise ValueError(f'view must be None, "flatten" or "batch", but is {brief(view)}.')
         self.view, self.sizes = view, tuple(split) if isinstance(split, Sequence) and split else None
         if self.sizes is None:
             check_count("split", split, 1)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.codecs import NOISE_COUNT
+from gradtx.core.messages import shortened
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.transforms import precision
@@ -125,7 +126,9 @@ class GradtxCheckpoint(Checkpoint):
         # The first release of format 1 chose the stages to leave out by their name, which a user's could have too.
         as_first = [each.name for each in self.resolved.stages if has_state(each) and each.stage.name != "kahan"]
         if theirs not in (ours, as_first):
-            self.mismatches.misfit(f"its stages with state are {theirs}, but this chain's are {ours}")
+            self.mismatches.misfit(
+                f"its stages with state are {shortened(theirs)}, but this chain's are {shortened(ours)}"
+            )
 
     def _is_foreign(self, key: str) -> bool:
         return key in self._description["foreign"] if "foreign" in self._description else is_wrappers_key(key)

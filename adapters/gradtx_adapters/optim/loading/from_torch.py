@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparameters import LR_MULTIPLIER
+from gradtx.core.messages import brief
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.tree import as_real
 from gradtx_adapters.optim.groups import Group
@@ -108,8 +109,9 @@ class TorchCheckpoint(Checkpoint):
                 math.isclose(a * max(ours), b * max(theirs), rel_tol=1e-6) for a, b in pairs
             ):
                 warnings.warn(
-                    f"The checkpoint's param groups have the rates {list(theirs)}, but the chain's schedule keeps its "
-                    f"own peaks, {list(ours)}. To keep their ratios, give the groups an {LR_MULTIPLIER}.",
+                    f"The checkpoint's param groups have the rates {brief(list(theirs))}, but the chain's schedule "
+                    f"keeps its own peaks, {brief(list(ours))}. To keep their ratios, give the groups an "
+                    f"{LR_MULTIPLIER}.",
                     stacklevel=2,
                 )
 

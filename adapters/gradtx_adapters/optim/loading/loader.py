@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
+from gradtx.core.messages import brief
 from gradtx.core.placing import PERIOD_COUNT
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.transform import home_device
@@ -154,11 +155,11 @@ class Loader:
         missing = [key for key in needed if key not in entries and has_state]
         extra, subject = self._checkpoint.unexpected(target, saved.left), f"the state of {target.name!r}"
         if missing:
-            self._mismatches.misfit(f"{subject} lacks {missing}" + f", and has {extra} instead" * bool(extra))
+            self._mismatches.misfit(f"{subject} lacks {missing}" + f", and has {brief(extra)} instead" * bool(extra))
         elif extra:
             why = " (a run in 16 bits keeps more for its rounding)" * (target.param.dtype.itemsize > 2)
             self._mismatches.misfit(
-                f"{subject} has {extra}, and no stage of this chain has a place for just those{why}"
+                f"{subject} has {brief(extra)}, and no stage of this chain has a place for just those{why}"
             )
 
     def _set_clocks(self, target: Target, saved: SavedState) -> None:

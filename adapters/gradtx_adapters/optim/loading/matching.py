@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from gradtx.core.messages import brief
 from gradtx.core.placing import PlacedStage
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.groups import Group
@@ -43,7 +44,9 @@ def match_groups(groups: list[Group], saved: list[Group], mismatches: Mismatches
         raise refusal("two of its 'param_names', or of this optimizer's, are the same")
     if ours != theirs:
         only_theirs, only_ours = sorted(theirs - ours), sorted(ours - theirs)
-        mismatches.misfit(f"only it has the parameters {only_theirs}, and only this optimizer has {only_ours}")
+        mismatches.misfit(
+            f"only it has the parameters {brief(only_theirs)}, and only this optimizer has {brief(only_ours)}"
+        )
     sources, as_saved = {}, dict(zip((name for group in saved for name in bare(group)), saved_names, strict=True))
     for at, group in enumerate(saved):
         # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
@@ -58,7 +61,7 @@ def match_groups(groups: list[Group], saved: list[Group], mismatches: Mismatches
         source = counts.most_common(1)[0][0] if counts else None
         is_regrouped = source is not None and set(bare(saved[source])) != set(bare(group))
         if is_regrouped:
-            mismatches.misfit(f"it has no param group of just the parameters {bare(group)}")
+            mismatches.misfit(f"it has no param group of just the parameters {brief(bare(group))}")
         matches.append(Match(source, found, is_regrouped))
     return matches
 
@@ -74,8 +77,8 @@ def _by_position(groups: list[Group], saved: list[Group], mismatches: Mismatches
         places = [at if at < len(saved) else None for at in range(len(groups))]
     else:
         raise refusal(
-            f"its param groups hold {saved_sizes} parameters, but this optimizer's hold {sizes}. Where both have "
-            "names, strict=False loads those that they share"
+            f"its param groups hold {brief(saved_sizes)} parameters, but this optimizer's hold {brief(sizes)}. Where "
+            "both have names, strict=False loads those that they share"
         )
     names = dict(zip(param_groups.parameters(saved), param_groups.names(saved), strict=True))
     return [

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.core.messages import brief
 from gradtx.tensors.memory import is_freed
 
 
@@ -22,8 +23,8 @@ class LoadReport:
 
     Attributes:
         kept: Taken from the checkpoint.
-        started: Not in it, or of no use, and so as in a new optimizer.
-        dropped: In it, and not loaded.
+        started: Missing from the checkpoint or unusable, and so initialized as in a new optimizer.
+        dropped: In the checkpoint, but not loaded.
     """
 
     kept: list[str] = field(default_factory=list)
@@ -55,7 +56,7 @@ class Mismatches:
         """The checkpoint is sound, but of another chain or model."""
         if not self.allows_misfits:
             raise ValueError(
-                f"{refusal(reason)} To keep all that fits and start the rest afresh, call load_state_dict with "
+                f"{refusal(reason)} To load the state that matches and initialize the rest, call load_state_dict with "
                 "strict=False, or where a framework loads, build the optimizer with strict_loading=False."
             )
 
@@ -66,7 +67,7 @@ class Mismatches:
     def has_shape(self, entry: Any, description: str, shape: tuple[int, ...], device: torch.device) -> bool:
         """Anything but a tensor with values is damage, and always an error."""
         if not isinstance(entry, Tensor):
-            raise refusal(f"{description} is {entry!r:.80} in it, but a tensor of shape {tuple(shape)} here")
+            raise refusal(f"{description} is {brief(entry)} in it, but a tensor of shape {tuple(shape)} here")
         if entry.shape != shape:
             self.misfit(f"{description} has shape {tuple(entry.shape)} in it, but has shape {tuple(shape)} here")
             return False

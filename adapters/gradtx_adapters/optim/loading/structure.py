@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradtx.core.messages import brief
 from gradtx_adapters.optim.checkpoints import FORMAT
 from gradtx_adapters.optim.groups import OWN_KEY, Group
 from gradtx_adapters.optim.loading.mismatches import refusal
@@ -92,7 +93,7 @@ def _expect(holder: Mapping[Any, Any], key: Any, path: str | None, kind: str, te
     if key not in holder:
         raise refusal(f"it is damaged: {where} is missing")
     if not test(holder[key]):
-        raise refusal(f"it is damaged: {where} must be {kind}, but is {holder[key]!r:.80}")
+        raise refusal(f"it is damaged: {where} must be {kind}, but is {brief(holder[key])}")
     return holder[key]
 
 
