@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint docs test-gpu benchmark
+.PHONY: demo test test-sim test-all lint docs test-gpu benchmark figures
 
 demo: $(VENV)/.installed-plot
 	$(BIN)/python -m gradtx.demo $(ARGS)
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-sim: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist loadgroup --sim $(or $(ARGS),tests/accelerator tests/adapters)
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "" $(ARGS)
@@ -30,6 +33,18 @@ test-gpu:
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks --full $(ARGS)
+
+figures: PAGE := docs/reference/performance.md
+figures: $(VENV)/.installed-benchmark
+	sed '/^<!-- `make figures`/q' $(PAGE) > $(PAGE).new
+	printf '\nMeasured on: ' >> $(PAGE).new
+	$(BIN)/python -m benchmarks --full --plot docs/reference/performance.png --cold-start 60 >> $(PAGE).new
+	printf '\n### Each optimizer\n\n' >> $(PAGE).new
+	$(BIN)/python -m benchmarks.catalogue >> $(PAGE).new
+	printf '\n### Memory in training\n\n![Bytes for each parameter](memory.png)\n\n' >> $(PAGE).new
+	$(BIN)/python -m benchmarks.training_memory --plot docs/reference/memory.png >> $(PAGE).new
+	mv $(PAGE).new $(PAGE)
+	$(BIN)/python -m gradtx.demo --plot docs/demo.png
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,9 +13,11 @@ validation:
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, navigation.footer, content.code.copy]
 markdown_extensions:
+  - pymdownx.highlight
   - pymdownx.superfences
+  - pymdownx.snippets: {check_paths: true}
   - toc: {permalink: true}
 plugins:
   - search
@@ -35,7 +37,41 @@ plugins:
             show_source: false
 nav:
   - Overview: index.md
-  - Start: [concepts.md, choosing.md, optimizer.md, frameworks.md, switching.md, optax.md]
-  - Train: [long-runs.md, configs.md, checkpoints.md, memory.md, distributed.md, matrix.md, functional.md]
-  - Extend: [writing-transforms.md, contributing.md, architecture.md]
-  - Look up: [reference.md, performance.md, limits.md, glossary.md]
+  - tutorial.md
+  - sharp-edges.md
+  - Recipes:
+      - recipes/lora.md
+      - recipes/least-memory.md
+      - recipes/muon-fsdp2.md
+      - recipes/find-spike.md
+      - recipes/laprop.md
+      - recipes/sweep.md
+  - Guides:
+      - guides/choosing.md
+      - guides/rates.md
+      - guides/frameworks.md
+      - guides/configs.md
+      - guides/switching.md
+      - guides/optax.md
+      - guides/long-runs.md
+      - guides/checkpoints.md
+      - guides/memory.md
+      - guides/distributed.md
+      - guides/devices.md
+      - guides/matrix.md
+      - guides/writing-transforms.md
+      - guides/functional.md
+  - Reference:
+      - reference/api.md
+      - reference/chains.md
+      - reference/optimizer.md
+      - reference/checkpoints.md
+      - reference/memory.md
+      - reference/distributed.md
+      - reference/matrix.md
+      - reference/rules.md
+      - reference/differences.md
+      - reference/performance.md
+      - reference/limits.md
+      - reference/glossary.md
+  - Internals: [architecture.md, contributing.md]

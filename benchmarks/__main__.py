@@ -88,7 +88,7 @@ def main() -> None:
         if args.plot and results and key == keys[0]:
             plot(results, f"{case.title} on {hardware()}", args.plot)
     if args.cold_start:
-        print("\n| First step of the full stack | Time |\n|---|---|")
+        print("\n### Start-up in a new process\n\n| First step of the full stack | Time |\n|---|---|")
         for name, result in first_steps(args.cold_start).items():
             print(f"| {name} | {result} |")
     sys.exit(has_failed)

@@ -1,4 +1,4 @@
-"""For MkDocs: the README becomes the first page, notebooks become downloads, and doctests become code blocks."""
+"""For MkDocs: the README becomes the first page, notebooks and examples become downloads, and doctests become code blocks."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import griffe
 from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files
+from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,13 +16,14 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     readme = (ROOT / "README.md").read_text().replace("](docs/", "](").replace("](notebooks/)", "](#notebooks)")
     listed = "".join(f"- [{path.stem}](notebooks/{path.name})\n" for path in notebooks)
     files.append(File.generated(config, "index.md", content=f"{readme}\n## Notebooks\n\n{listed}"))
-    for path in notebooks:
-        files.append(File.generated(config, f"notebooks/{path.name}", abs_src_path=str(path)))
+    for path in (*notebooks, *(ROOT / "examples").glob("*.py")):
+        name = path.relative_to(ROOT).as_posix()
+        files.append(File.generated(config, name, abs_src_path=str(path), inclusion=InclusionLevel.NOT_IN_NAV))
     return files
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    return markdown.replace("](../notebooks/", "](notebooks/")
+    return re.sub(r"\]\(\.\./(?=(\.\./)*(notebooks|examples)/)", "](", markdown)
 
 
 class FencedExamples(griffe.Extension):

@@ -17,6 +17,7 @@ NEED_MORE_PACKAGES = {
         "test_benchmark.py",
         "test_demo.py",
         "test_docs.py",
+        "test_examples.py",
         "adapters/test_frameworks.py",
         "adapters/test_footprint.py",
         "transforms/test_peers.py",

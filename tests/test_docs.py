@@ -6,7 +6,6 @@ import inspect
 import multiprocessing
 import pkgutil
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,30 +21,37 @@ import gradtx_adapters
 from gradtx.compiler.backends import building
 from gradtx.compiler.backends.torch_backend import TorchBackend
 from gradtx.config.registry import NAMED
+from tests.support import pages
 from tests.support.runs import exhaustive
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    return "\n".join(block["code"] for block in pages.BLOCK.finditer(page.read_text()))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_page_runs_as_a_script(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: f"{page.parent.name}/{page.name}")
+def test_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     """Each in a fresh process, forked from one that has imported torch, which takes longer than most pages."""
-    (tmp_path / "page.py").write_text(code_of(page))
     monkeypatch.chdir(tmp_path)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])
-    process = context.Process(target=runpy.run_path, args=["page.py", None, "__main__"])
+    process = context.Process(target=pages.check, args=[page.read_text()])
     process.start()
     process.join(600)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_other_output_than_a_page_shows_is_noticed():
+    assert pages.shows("loss 0.50 at\nstep 3: ...", "loss 0.51 at step 3: fine")
+    assert not any(
+        pages.shows("loss 0.50 at step 3", each) for each in ("loss 0.60 at step 3", "loss 0.50 at step 4", "")
+    )
 
 
 def test_architecture_page_quotes_the_compilers_real_output(capsys):
@@ -85,7 +91,7 @@ def test_docstring_examples_give_what_they_show():
 
 
 def test_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE))
+    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE))
     modules = gx, gx.schedules, gradtx.testing, gradtx_adapters
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     assert public - listed == {"gradtx.Optimizer", "gradtx.schedules"}  # The first is that of gradtx_adapters.
@@ -100,7 +106,9 @@ def test_every_transform_has_an_example_and_every_optimizer_its_formula_and_pape
 
 
 def choices():
-    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| (\d+) \|", (ROOT / "docs" / "choosing.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \| ([\d.]+) \| (\d+) \|", (ROOT / "docs/guides/choosing.md").read_text(), re.MULTILINE
+    )
     return {name: (float(size), int(passes)) for name, size, passes in rows}
 
 
@@ -118,7 +126,10 @@ def test_table_of_optimizers_has_each_with_its_true_bytes_and_passes(monkeypatch
 @pytest.mark.slow
 def test_site_builds_strictly_and_shows_docstrings(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    assert "arXiv:2306.06101" in (tmp_path / "reference.html").read_text()
+    reference = (tmp_path / "reference/api.html").read_text()
+    assert "arXiv:2306.06101" in reference
+    assert '"*.bias|*norm*"' in reference
+    assert "set_state_dict" in (tmp_path / "recipes/muon-fsdp2.html").read_text()
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -108,7 +108,9 @@ def resume(tx: gx.Transform, example: Example) -> None:
     torch.save(first.state_dict(), stream)
     parameters = {name: copy_of(param.detach()).requires_grad_() for name, param in snapshot(first)["params"].items()}
     second = _optimizer(parameters, pickle.loads(pickled), compile=False)
-    second.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The checkpoint has NaN")  # Extreme gradients may overflow the state.
+        second.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
     for index in range(half, len(example.grads)):
         example.set_grads(parameters, index)
         second.step(None, **step_inputs(tx, index))

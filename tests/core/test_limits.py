@@ -68,6 +68,6 @@ def test_chain_with_too_many_operations_runs_eagerly(monkeypatch):
 
 
 def test_manual_states_every_limit():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "limits.md").read_text()
     for name in (name for name in vars(limits) if name.startswith("MOST_")):
         assert f"| {getattr(limits, name):,} |" in page, name
