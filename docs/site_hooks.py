@@ -1,4 +1,4 @@
-"""For MkDocs: the README becomes the first page, notebooks and examples become downloads, and doctests become code blocks."""
+"""For MkDocs: makes the README the first page, adds the notebooks and examples, and fences doctests."""
 
 import re
 from pathlib import Path

@@ -27,6 +27,7 @@ if len(data) < 4:
     parser.error(f"the text has {len(tokens)} tokens, and at least 256 are needed")
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+model.gradient_checkpointing_enable({"use_reentrant": False})  # Recomputes activations instead of keeping them.
 if not args.full:
     lora = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(model, lora, autocast_adapter_dtype=False)  # Keeps the adapters in bf16 too.
@@ -45,8 +46,6 @@ settings = TrainingArguments(
     max_steps=args.steps,
     per_device_train_batch_size=1,
     max_grad_norm=0,
-    gradient_checkpointing=True,  # Recomputes activations instead of keeping them.
-    gradient_checkpointing_kwargs={"use_reentrant": False},
     logging_steps=max(1, args.steps // 6),
     report_to=[],
 )

@@ -30,7 +30,7 @@ def printed_by_blocks(text):
 
 
 def shows(shown, printed):
-    """Lines may break elsewhere, and `...` is any text. Processors round differently, so fractions need only be near."""
+    """Lines may break elsewhere, and `...` is any text. Processors round differently, so decimals need only be near."""
     pattern, numbers = "", []
     for at, piece in enumerate(re.split(r"(\s*\.\.\.\s*|\s+|-?\d+\.\d+(?:e[-+]?\d+)?)", shown.strip())):
         if number := re.fullmatch(NUMBER, piece):

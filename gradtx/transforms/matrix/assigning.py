@@ -180,5 +180,6 @@ def _summary(model: nn.Module, roles: dict[str, str], labels: dict[str, str]) ->
         shown = ", ".join(
             kinds if _LABELS[role] != "adamw_no_decay" else kinds[:_SHOWN] + ["..."] * (len(kinds) > _SHOWN)
         )
-        lines.append(f"{label}: {role}, {len(sizes)} tensors with {sum(sizes.values()):,} elements: {shown}")
+        count = f"{len(sizes)} tensor{'s' * (len(sizes) > 1)}"
+        lines.append(f"{label}: {role}, {count} with {sum(sizes.values()):,} elements: {shown}")
     return "\n".join(lines)

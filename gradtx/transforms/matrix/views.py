@@ -30,7 +30,10 @@ class Matrices:
 
     def check(self, shape: Sequence[int]) -> None:
         if len(shape) < 2:
-            raise ValueError(f"it has shape {tuple(shape)}, and Muon takes only matrices. Use partition.")
+            raise ValueError(
+                f"it has shape {tuple(shape)}, and Muon takes only matrices. Use muon_with_adamw(model), or a "
+                "partition."
+            )
         if len(shape) > 2 and self.view is None:
             raise ValueError(
                 f'it has shape {tuple(shape)}, and Muon takes only matrices. Pass view="flatten" for a convolution or '
