@@ -10,8 +10,10 @@ demo: $(VENV)/.installed-plot
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
+# The two files that it leaves out make their own parameters, on the CPU.
+test-sim: ARGS ?= tests/accelerator tests/adapters $(addprefix --ignore tests/adapters/test_,combinations.py distributed.py)
 test-sim: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist loadgroup --sim $(or $(ARGS),tests/accelerator tests/adapters)
+	$(BIN)/pytest -n 2 --dist loadgroup --sim $(ARGS)
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "" $(ARGS)

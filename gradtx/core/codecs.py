@@ -132,7 +132,7 @@ def _checked(source: object, returned: Any, value: Tensor) -> tuple[Tensor, Entr
 def _encode_blocks(
     encode: Callable[..., Any], size: int, value: Tensor, **options: Tensor | None
 ) -> tuple[Tensor, Entries]:
-    def encode_block(vectors: Entries, scalars: Entries) -> tuple[Tensor, Entries]:
+    def encode_block(vectors: Entries, scalars: Entries) -> "tuple[Tensor, Entries]":
         returned = encode(vectors["value"], **{name: vectors.get(name) for name in options})
         stored, extras = _checked(encode, returned, vectors["value"])
         return stored, {name: _as_scalar(encode, name, each) for name, each in extras.items()}
@@ -151,7 +151,7 @@ def _as_scalar(encode: object, name: str, extra: Tensor) -> Tensor:
 
 
 def _decode_blocks(decode: Callable[..., Tensor], size: int, stored: Tensor, **extras: Tensor) -> Tensor:
-    def decode_block(vectors: Entries, scalars: Entries) -> tuple[Tensor, Entries]:
+    def decode_block(vectors: Entries, scalars: Entries) -> "tuple[Tensor, Entries]":
         return decode(vectors["stored"], **scalars), {}
 
     return map_blocks(decode_block, size, {"stored": stored}, extras)[0]

@@ -194,7 +194,8 @@ def test_a_run_can_switch_from_torchs_adamw(compile, amsgrad):
 def test_a_torch_checkpoint_that_would_be_misread_is_refused(tx, peer):
     run = Run(tx, [1.0], False).step([1])
     other = peer(copy.deepcopy(list(run.params.values())))
-    other.param_groups[0]["params"][0].grad = torch.ones(1)
+    (param,) = other.param_groups[0]["params"]
+    param.grad = torch.ones_like(param)
     other.step()
     with pytest.raises(ValueError, match="cannot be loaded"):
         run.opt.load_state_dict(other.state_dict())

@@ -56,7 +56,7 @@ def test_torchs_adamw_goes_on_in_8_bits_on_request():
     theirs = torch.optim.AdamW(first.params.items(), 0.01)
     for seed in range(5):
         for name, grad in random_tree(seed, shapes=SHAPES).items():
-            first.params[name].grad = grad
+            first.params[name].grad = grad.to(first.params[name])
         theirs.step()
     first.opt.load_state_dict(theirs.state_dict())
     second = Run(gx.adamw(state_dtype=torch.int8), first.params, compile=False)

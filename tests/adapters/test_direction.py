@@ -53,4 +53,4 @@ def test_every_optimizer_can_maximize(name):
         rising.step(grads)
         falling.step({name: -grad for name, grad in grads.items()})
     torch.testing.assert_close(rising.params, falling.params, rtol=0, atol=0)
-    assert not torch.equal(rising.params["weight"], PARAMS["weight"])
+    assert not torch.equal(rising.params["weight"].cpu(), PARAMS["weight"])

@@ -164,7 +164,7 @@ def test_a_rule_runs_once_a_step_and_what_it_puts_aside_keeps_its_value():
     run = Run(gx.per_tensor("noting", update), torch.ones(50, 7), False).step(torch.ones(50, 7))
     factor[0] = 10.0
     run.step(torch.ones(50, 7)).step(torch.ones(50, 7))
-    assert [each.numpy().mean() for each in seen] == [1, 20, 30]
+    assert [each.cpu().numpy().mean() for each in seen] == [1, 20, 30]
     assert_same_bits(pickle.loads(pickle.dumps(seen[1])), torch.full((50, 7), 20.0))
 
 
@@ -201,6 +201,7 @@ def test_a_division_of_integers_by_zero_changes_nothing():
     assert_same_bits(run.step(torch.ones(50, 7)).params["p"], torch.full((50, 7), 2.0))
 
 
+@pytest.mark.skipif("config.option.sim", reason="An accelerator takes larger slices")
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_with_no_compiler_a_step_takes_no_temporary_of_a_tensors_size(dtype, state_dtype, monkeypatch):

@@ -330,24 +330,25 @@ def test_a_model_may_be_materialised_cast_or_swapped_after_construction(compile)
 
 def test_a_parameter_that_changed_shape_is_refused(compile):
     run = Run(gx.adamw(), [1.0, 1.0], compile).step([1, 1])
-    run.params["p"].data = torch.ones(3)
+    run.params["p"].data = run.p.new_ones(3)
     with pytest.raises(ValueError, match="changed shape"):
         run.step([1, 1, 1])
 
 
 def test_gradient_of_another_dtype_or_shape_is_never_misread(compile):
     run = Run(gx.sgd(1.0), [0.0, 0.0], compile, torch.bfloat16).step([1, 2])
-    run.params["p"].grad.data = torch.tensor([1.0, 2.0])
+    run.params["p"].grad.data = torch.tensor([1.0, 2.0], device=run.p.device)
     run.opt.step()
     assert run.p.tolist() == [-2, -4]
-    run.params["p"].grad.data = torch.ones(1)
+    run.params["p"].grad.data = torch.ones(1, device=run.p.device)
     with pytest.raises(ValueError, match="'p'"):
         run.opt.step()
 
 
 def test_a_new_gradient_dtype_is_kept_in_mind_when_a_later_gradient_is_refused(compile):
     run = Run(gx.sgd(1.0), {"a": [0.0, 0.0], "b": [0.0, 0.0]}, compile, torch.bfloat16).step({"a": [1, 2], "b": [1, 2]})
-    run.params["a"].grad.data, run.params["b"].grad.data = torch.tensor([1.0, 2.0]), torch.ones(1)
+    with run.params["a"].device:
+        run.params["a"].grad.data, run.params["b"].grad.data = torch.tensor([1.0, 2.0]), torch.ones(1)
     with pytest.raises(ValueError, match="'b'"):
         run.opt.step()
     run.params["b"].grad = None
@@ -409,7 +410,7 @@ def test_closure_with_no_loss_takes_no_step_only_if_there_are_no_gradients():
     before = run.snapshot()
     run.opt.step(lambda: None)
     assert_same_bits(run.snapshot(), before)
-    run.params["p"].grad = torch.ones(1)
+    run.params["p"].grad = torch.ones_like(run.p)
     with pytest.raises(TypeError, match="'loss'"):
         run.opt.step(lambda: None)
 

@@ -22,7 +22,8 @@ def sparse(seed, count, like):
     rows = torch.randint(len(like) // 4, (count,), generator=generator)
     rows = torch.cat([rows, rows[:3].repeat(5)])
     values = torch.randn(len(rows), *like.shape[1:], generator=generator)
-    return torch.sparse_coo_tensor(rows[None], values.to(like.dtype), like.shape, check_invariants=True)
+    grad = torch.sparse_coo_tensor(rows[None], values.to(like.dtype), like.shape, check_invariants=True).to(like.device)
+    return grad if like.is_cpu else grad.coalesce()  # A device adds up a repeated row in no fixed order.
 
 
 def both_ways(tx, dtype=torch.float32, counts=(20, 24, None, 0, 20), compile=True, shapes=SHAPES):
@@ -61,7 +62,7 @@ def test_other_chains_give_the_same_bits(tx, dtype):
 
 def test_a_users_rule_sees_the_whole_size_and_the_true_positions():
     def update(state, grad, param):
-        places = torch.arange(grad.shape[1]) + 1
+        places = torch.arange(grad.shape[1], device=grad.device) + 1
         return grad * places / grad.numel() / grad.abs().mean(), state
 
     by_rows, dense = both_ways(masked(gx.per_tensor("mine", update)), counts=(20, 30), shapes={"table": (900, 4)})

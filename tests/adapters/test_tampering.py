@@ -104,7 +104,7 @@ CHANGES = {
     "transposed state": lambda run: moment(run).t_(),
     "transposed parameter": lambda run: setattr(run.params["second"], "data", run.params["second"].data.T),
     "state of another dtype": lambda run: setattr(moment(run), "data", moment(run).double()),
-    "state that was set to other memory": lambda run: moment(run).set_(torch.ones(3, 3)),
+    "state that was set to other memory": lambda run: moment(run).set_(moment(run).new_ones(3, 3)),
     "state that was moved by a resize": lambda run: moment(run).untyped_storage().resize_(1 << 20),
     "negated view as state": lambda run: run.opt.state[run.params["second"]].update(exp_avg=moment(run)._neg_view()),
     "one tensor as two parameters' state": share_a_moment,
@@ -167,6 +167,7 @@ def test_a_copys_state_follows_a_parameter_that_is_replaced_at_once(compile):
     assert_same_bits(opt.state_dict()["state"], run.opt.state_dict()["state"])
 
 
+@pytest.mark.skipif("config.option.sim", reason="The simulator has no lazy clones")
 def test_a_lazy_clone_keeps_its_values(compile):
     run = warm(compile)
     lazy, expected = torch._lazy_clone(run.params["first"].data), run.params["first"].detach().clone()

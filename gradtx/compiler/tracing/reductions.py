@@ -46,7 +46,7 @@ class Reducer:
         return upper * 2**32 + lower.to(torch.int64)
 
     def min(self, x: Node) -> Node:
-        return ~self.max(~x) if x.dtype in (torch.int32, torch.int64) else -self.max(-x.to(x.graph.wide))
+        return ~self.max(~x) if x.dtype == torch.int64 else -self.max(-x.to(x.graph.wide))
 
     def mean(self, x: Node) -> Node:
         return self._as_torch_sums(x) / self._count
