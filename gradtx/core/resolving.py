@@ -91,8 +91,8 @@ class ResolvedChain:
             for label in placed.partition.must_match:
                 if (placed.number, label) not in taken:
                     raise ValueError(
-                        f"partition: the pattern {brief(label)} matches no parameter that an earlier pattern leaves. "
-                        f"The first names are {list(routes)[:5]}."
+                        f"partition: the pattern {brief(label)} matches no parameter, or only those that an earlier "
+                        f"pattern takes. Remove it or correct it. The first names are {list(routes)[:5]}."
                     )
 
     def check_watched_entries(self, states: Iterable[tuple[str, Collection[str]]]) -> None:
@@ -113,6 +113,8 @@ class ResolvedChain:
         for name, value in keywords.items():
             if name not in self.inputs and name not in self.hyperparameter_names:
                 known = [*self.inputs, *(each.key for each in self.hyperparameters)]
+                if "/" in name:  # It was meant for one branch, and a short name would set them all.
+                    known = sorted(each for each in self.hyperparameter_names if "/" in each)
                 raise TypeError(
                     f"This step got {brief(name)}, which no stage takes. Leave it out, or add the stage that needs it. "
                     f"{nearest(name, known)}"

@@ -173,3 +173,10 @@ def test_quick_work_shows_nothing(monkeypatch):
     with progress.showing("working"):
         pass
     assert sys.stderr.getvalue() == ""
+
+
+def test_a_keyword_for_one_branch_is_not_offered_the_name_that_sets_all():
+    tx, params = gx.partition({"a": gx.lion()}, default=gx.lion()), {"a": torch.ones(1), "b": torch.ones(1)}
+    (message,) = said(lambda: tx(tx.init(params), params, params, **{"default/weight_decay": 0.1}))
+    assert "'default/add_decayed_weights.weight_decay'" in message
+    assert "'weight_decay'" not in message
