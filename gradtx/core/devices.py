@@ -125,9 +125,14 @@ def without_autocast(*devices: torch.device) -> Iterator[None]:
     """A rule's matmuls must keep the dtype that it chose, wherever it is called from."""
     with ExitStack() as stack:
         for kind in {device.type for device in devices}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            if _has_autocast(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+@constant_when_compiled
+def _has_autocast(kind: str) -> bool:
+    return bool(torch.amp.is_autocast_available(kind))
 
 
 def keeping_random_state(device: torch.device) -> AbstractContextManager[object]:

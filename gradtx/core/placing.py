@@ -44,7 +44,7 @@ class PlacedStage:
     @property
     def counts(self) -> list[str]:
         """The shared entries that the engine keeps for it."""
-        return [SCHEDULE_COUNT] * bool(self.schedule_rule) + [PERIOD_COUNT] * (self.counter is self)
+        return [SCHEDULE_COUNT] * (self.schedule_rule is not None) + [PERIOD_COUNT] * (self.counter is self)
 
     def is_on(self, route: Route) -> bool:
         return all(turn in route for turn in self.path)
