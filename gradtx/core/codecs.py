@@ -177,6 +177,6 @@ def rounding_noise(value: Tensor, count: Tensor, salt: int = 0) -> Tensor:
     """A whole number from 0 to 65,535 for each element."""
     mixed = (element_index(value).int() + 1) * 0x2C9277B5
     # The key chooses the last, odd multiplier, so that all of a kernel's entries share the work before it.
-    start = ((mixed ^ (mixed >> 15)) * (2 * (count >> _KEY_SHIFT) + 0x5F356495).int()) >> 16
+    start = (mixed ^ (mixed >> 15)) * (2 * (count >> _KEY_SHIFT) + 0x5F356495).int()
     # Each element's noise advances by the golden ratio, so its errors cancel far sooner than independent ones.
-    return (start + ((count * 40503 + salt * 27145) & 0xFFFF).int()) & 0xFFFF
+    return ((start + (((count * 40503 + salt * 27145) & 0xFFFF) << 16).int()) >> 16) & 0xFFFF

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.core.hyperparameters import Scalar
 from gradtx.tensors.parameters import StepTensors
 
-Level = Literal["graph", "plan", "source"]
+Level = Literal["graph", "plan", "loops", "source"]
 
 
 class Program(Protocol):

@@ -434,7 +434,7 @@ class Optimizer(torch.optim.Optimizer):
         """Describe a step: its passes, the bytes that they move, and what runs through torch and why.
 
         Args:
-            level: Show instead the "graph" of the step, the "plan" of its kernels, or their "source".
+            level: Show instead the "graph" of the step, the "plan" of its kernels, their "loops" or their "source".
         """
         if level is not None and level not in get_args(Level):
             raise ValueError(f"level must be None or one of {list(get_args(Level))}, but is {brief(level)}.")

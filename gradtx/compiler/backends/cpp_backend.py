@@ -10,14 +10,13 @@ from torch import Tensor
 
 from gradtx import toolchain
 from gradtx.compiler.codegen import cpp_printer
-from gradtx.compiler.codegen.cpp_prelude import PRELUDE
 from gradtx.compiler.codegen.printing import Extents, Printed
 from gradtx.compiler.planning.planner import Kernel, TileKernel
 from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
 
-# Fused multiply-adds would round differently from torch, and memory traffic hides their gain anyway.
+# Fused multiply-adds would round differently from torch.
 _FLAGS = (
-    "-O3 -std=c++17 -shared -fPIC -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off"
+    "-O2 -w -std=c++17 -shared -fPIC -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off"
 )
 _X86_FLAGS = "-march=native -mprefer-vector-width=512"
 # Apple's clang lacks OpenMP's runtime, so the second choice vectorises on one thread.
@@ -49,7 +48,9 @@ class CppBackend(NativeBackend):
         self._names = {source: f"kernel{position}" for position, source in enumerate(sources)}
         flags = [*_FLAGS.split(), *(_X86_FLAGS.split() if platform.machine() == "x86_64" else [])]
         try:
-            self._library = toolchain.build(f"{PRELUDE}{self.source()}\n", [[*flags, each] for each in _THREADING])
+            self._library = toolchain.build(
+                f"{cpp_printer.PRELUDE}{self.source()}\n", [[*flags, each] for each in _THREADING]
+            )
         except toolchain.BuildError as error:
             raise BackendError(str(error)) from None
         self.is_verified = self._library.is_kept

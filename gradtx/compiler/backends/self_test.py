@@ -20,13 +20,14 @@ from gradtx.compiler.planning.planner import Kernel, Plan, TileKernel, bodies
 from gradtx.compiler.runtime.backend import BackendError, NativeBackend
 from gradtx.compiler.runtime.tiling import Share, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
+from gradtx.compiler.scheduling.loops import schedule
 from gradtx.core.devices import HOST
 
 _MEMBERS, _TRIES = 4, 3
 
 
 def self_test(plan: Plan, backend: NativeBackend, device: torch.device) -> None:
-    """Run each kernel, and the same operations in torch, on equal random operands."""
+    """Run each version of each kernel, and the same operations in torch, on equal random operands."""
     spaces: dict[str, list[Workspace]] = {}
     by_source = {printed.source: key for key, printed in backend.printed.items()}
     for kernel, block in by_source.values():
@@ -36,15 +37,19 @@ def self_test(plan: Plan, backend: NativeBackend, device: torch.device) -> None:
             share = _spread_over_tiles(kernel, block, backend, geometry)
         if repr(geometry) not in spaces:
             spaces[repr(geometry)] = [_prepare(Workspace(plan, geometry, device)) for _ in "ab"]
+        nests = schedule(kernel) if isinstance(kernel, TileKernel) else []
         # A last bit that tips a rounding is chance, which other operands do not repeat. A fault is not.
-        if not any(_passes(backend, share, spaces[repr(geometry)], seed) for seed in range(_TRIES)):
-            raise BackendError(f"a {backend.name} kernel disagreed with torch on a test input")
+        for gates in [nest.version.known for nest in nests if nest.has_gradient] or [{}]:
+            if not any(_passes(backend, share, spaces[repr(geometry)], gates, seed) for seed in range(_TRIES)):
+                raise BackendError(f"a {backend.name} kernel disagreed with torch on a test input")
 
 
-def _passes(backend: NativeBackend, share: Share, workspaces: list[Workspace], seed: int) -> bool:
+def _passes(
+    backend: NativeBackend, share: Share, workspaces: list[Workspace], gates: dict[Node, bool], seed: int
+) -> bool:
     kernel, (tried, reference) = share.kernel, workspaces
     for workspace in workspaces:
-        _randomize(workspace, kernel, seed)
+        _randomize(workspace, kernel, gates, seed)
     for launches in backend.launches(tried, [share]).values():
         launches[0]()
     torch_launch(kernel, reference, Buffers(reference.device))()
@@ -102,7 +107,8 @@ def _prepare(workspace: Workspace) -> Workspace:
     return workspace
 
 
-def _randomize(workspace: Workspace, kernel: Kernel, seed: int) -> None:
+def _randomize(workspace: Workspace, kernel: Kernel, gates: dict[Node, bool], seed: int) -> None:
+    """The `gates` get these values, and so choose a version of the kernel."""
     generator = torch.Generator().manual_seed(seed)
     operands = [node for body in bodies(kernel) for node in (*body.loads, *(target for target, _ in body.stores))]
     for node in dict.fromkeys(operands):
@@ -111,7 +117,9 @@ def _randomize(workspace: Workspace, kernel: Kernel, seed: int) -> None:
         ):
             operand = workspace.read(node, member)
             values = torch.rand(operand.shape, generator=generator, dtype=torch.float32, device=HOST)
-            if node.dtype == torch.bool:
+            if node in gates:
+                values.fill_(gates[node])
+            elif node.dtype == torch.bool:
                 # Most gates must be open, or a kernel could pass by writing nothing.
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)
             elif isinstance(node.whole, Parameter | Gradient):

@@ -7,7 +7,7 @@ from functools import partial
 
 from gradtx.compiler.backends.torch_tiles import Buffers, TileRunner, reduced
 from gradtx.compiler.ir.nodes import External
-from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.planning.planner import Kernel, TileKernel
 from gradtx.compiler.runtime.backend import Backend, Launch, Launches
 from gradtx.compiler.runtime.evaluating import Evaluator
 from gradtx.compiler.runtime.workspace import Workspace
@@ -37,17 +37,17 @@ def torch_launch(kernel: Kernel, workspace: Workspace, buffers: Buffers) -> Laun
     if isinstance(kernel, TileKernel):
         return TileRunner(kernel, workspace, range(len(workspace.extents[kernel.family])), buffers)
     evaluators = {family: Evaluator(body, workspace.device) for family, body in kernel.bodies.items()}
-    return partial(_run_scalars, kernel, workspace, evaluators)
+    return partial(_run_scalars, workspace, evaluators)
 
 
-def _run_scalars(kernel: ScalarKernel, workspace: Workspace, evaluators: dict[int, Evaluator]) -> None:
-    for family, body in kernel.bodies.items():
-        members, evaluator = range(len(workspace.extents[family])), evaluators[family]
-        value_of = evaluator.run({node: workspace.member_scalars(node) for node in evaluator.loads})
+def _run_scalars(workspace: Workspace, evaluators: dict[int, Evaluator]) -> None:
+    for family, evaluator in evaluators.items():
+        members, body = range(len(workspace.extents[family])), evaluator.body
+        values = evaluator.run({node: workspace.member_scalars(node) for node in evaluator.loads})
         for target, value in body.stores:
             if isinstance(target.whole, External):
-                copy_each(workspace.read_each(target, members, ()), value_of(value).expand(len(members)).unbind())
+                copy_each(workspace.read_each(target, members, ()), values[value].expand(len(members)).unbind())
             else:
-                workspace.scalars[target].copy_(value_of(value))
+                workspace.scalars[target].copy_(values[value])
         for node, value in body.reductions:
-            workspace.scalars[node].copy_(reduced(node, value_of(value).expand(len(members)), [0]))
+            workspace.scalars[node].copy_(reduced(node, values[value].expand(len(members)), [0]))

@@ -141,7 +141,7 @@ class TileRunner:
                 members = [each for each in stack if workspace.has_gradient(kernel.family, each) == has_gradient]
                 if members and (body.stores or body.reductions):
                     gates = self._read_gates(body, members, flags) if self._is_on_host else {}
-                    self._run(body, self._evaluator(body, len(members) > 1, gates), members, scalars)
+                    self._run(self._evaluator(body, len(members) > 1, gates), members, scalars)
 
     def _capacity_of_device(self) -> int:
         body, members = self._kernel.body, self._workspace.plan.step.members
@@ -157,7 +157,7 @@ class TileRunner:
     def _read_gates(self, body: Body, members: list[int], flags: Callable[[Node], list[bool]]) -> dict[Node, bool]:
         """Those on which the members agree. Only the side that such a gate selects is computed."""
         gates: dict[Node, bool] = {}
-        for node in (node for node in body.loads if node.dtype == torch.bool and not node.axes):
+        for node in body.gates:
             first, *others = {flags(node)[0 if node.family == SHARED else member] for member in members}
             gates |= {} if others else {node: first}
         return gates
@@ -171,13 +171,13 @@ class TileRunner:
             self._evaluators[key] = Evaluator(body, self._workspace.device, full, gates, copied)
         return self._evaluators[key]
 
-    def _run(self, body: Body, evaluator: Evaluator, members: list[int], scalars: Callable[[Node], Tensor]) -> None:
+    def _run(self, evaluator: Evaluator, members: list[int], scalars: Callable[[Node], Tensor]) -> None:
+        if not (body := evaluator.body).results:
+            return
         extent, device, count = self._extents[members[0]], self._workspace.device, len(members)
         # A device's allocator keeps freed memory, and the forward pass can use it meanwhile.
         buffers = cache((self._buffers if self._is_on_host else Buffers(device, self._capacity)).of_shape)
-        kept = {each for each in body.stores if each[0] in body.loads and evaluator.source_of(each[1]) is each[0]}
-        stores = [each for each in body.stores if each not in kept]
-        operands = {}
+        stores, operands = body.stores, {}
         for node in evaluator.loads:
             out = buffers((count, *extent))(node.dtype, evaluator.buffers[node]) if node in evaluator.buffers else None
             operands[node] = self._gathered(node, members, scalars, out)
@@ -187,18 +187,17 @@ class TileRunner:
         padding = cache(partial(self._padding, members)) if self._extents[members[-1]] != extent else None
         for ranges in _slices(extent, body.block_sizes, self._capacity):
             part = _Slice(self._axes, extent, ranges, count, buffers, device, padding)
-            value_of = evaluator.run({node: part.load(node, operand) for node, operand in operands.items()}, part)
+            found = evaluator.run({node: part.load(node, operand) for node, operand in operands.items()}, part)
             for node, value in body.reductions:
                 dims = [dim for dim, axis in enumerate(self._axes, 1) if axis not in node.axes]
                 total, own = (
                     part.of(node, totals[node]),
-                    reduced(node, part.for_reducing(value_of(value), node.is_sum), dims),
+                    reduced(node, part.for_reducing(found[value], node.is_sum), dims),
                 )
                 (torch.add if node.is_sum else torch.maximum)(total, own, out=total)
             # One store's value may be another's target.
             values = [
-                value_of(each).clone() if evaluator.source_of(each) in overwritten else value_of(each)
-                for _, each in stores
+                found[each].clone() if evaluator.source_of(each) in overwritten else found[each] for _, each in stores
             ]
             for (target, _), result in zip(stores, values, strict=True):
                 if count == 1:

@@ -1,25 +1,16 @@
-"""How a C++ kernel reaches the elements of one row: in place, or through arrays that hold a strip of them."""
+"""How a C++ kernel reaches one strip of a row: in place, or through a buffer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
+from gradtx.compiler.codegen.cpp_values import MEMORY
 from gradtx.compiler.codegen.printing import block_offset, column_offset, row_offset, size
-from gradtx.compiler.ir.nodes import (
-    BYTE_FORMATS,
-    NARROW,
-    Node,
-)
-from gradtx.compiler.planning.bodies import Body
+from gradtx.compiler.ir.nodes import Node
 from gradtx.compiler.planning.planner import TileKernel
+from gradtx.compiler.scheduling.loops import Nest
 
-# In registers, booleans and the bits of 16-bit floats are 32 bits wide, like the floats that they are used with.
-REGISTER = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.int16: "short"}
-REGISTER |= dict.fromkeys((torch.int8, *BYTE_FORMATS), "signed char")
-MEMORY = {**REGISTER, torch.int32: "int", torch.bool: "unsigned char", **dict.fromkeys(NARROW, "u16")}
-
-_COLUMN = "(c0 + j)"
+_COLUMN = "(c0 + j0 + j)"
+_PREFETCH_DISTANCE = 512  # In elements.
 
 
 @dataclass
@@ -27,70 +18,105 @@ class _Row:
     """One row of one tensor, which holds a run of `stride` elements for each column."""
 
     name: str
+    element: str  # Its type.
     start: str
-    dtype: torch.dtype
-    stride: int
-    column: str
-    is_loaded: bool = False
-    stored: set[int] = field(default_factory=set)  # Offsets in a run.
-
-    @property
-    def is_split(self) -> bool:
-        return self.column == _COLUMN and self.stride > 1
+    column: str = _COLUMN  # The position of a column's run.
+    stride: int = 1
+    is_streamed: bool = False  # Whether it has every axis, so that each element is used once.
+    loaded: set[int] = field(default_factory=set)  # Offsets in a run.
+    stored: set[int] = field(default_factory=set)
 
     @property
     def strip_start(self) -> str:
         return f"{self.name} + (c0 + j0) * {self.stride}"
 
 
-class RowOperands:
-    """The variable `j` counts a row's columns from `c0`, and the current strip runs from `j0` to `j1`."""
+class StripOperands:
+    """A tile's columns start at `c0`. Of those, the strip has `n` from `j0` on, and `j` counts them."""
 
-    def __init__(self, kernel: TileKernel, body: Body, address: Callable[[Node], str]) -> None:
-        loop = kernel.loop
-        self._rows: dict[tuple[Node, int], _Row] = {}
-        loads, targets = [node for node in body.loads if node.axes], [target for target, _ in body.stores]
+    def __init__(self, kernel: TileKernel, nest: Nest, address: Callable[[Node], str]) -> None:
+        loop, self._strip = kernel.loop, nest.strip
+        self._rows: dict[object, _Row] = {}
+        loads, targets = [node for node in nest.body.loads if node.axes], [target for target, _ in nest.body.stores]
         for node in (*loads, *targets):
             (outer, _, stride), block = node.part, node.block_size
             start = f"{address(node)} + ({row_offset(loop, node.axes, '/')} + {outer} * {size(node.axes)}) * {stride}"
-            row = _Row(f"p{len(self._rows)}", start, node.dtype, stride, column_offset(loop, node.axes, _COLUMN, "/"))
+            column = column_offset(loop, node.axes, _COLUMN, "/")
+            row = _Row(f"p{len(self._rows)}", MEMORY[node.dtype], start, column, stride, node.axes == loop.axes)
             if node.is_per_block and kernel.block_size:
                 row.start, row.column = f"{address(node)} + r * ((C + {block - 1}) / {block})", f"(c0 + j0) / {block}"
             elif node.is_per_block:
                 element = f"{row_offset(loop, node.axes, '/')} + {_COLUMN}"
                 row.start, row.column = address(node), f"({block_offset(node, element, '/')})"
             self._rows.setdefault((node.whole, outer), row)
-        for node in targets:
+        in_loops = {node for each in nest.segments for node in each.values}
+        for node in (node for node in loads if node in in_loops):
+            self._row(node).loaded.add(node.part.offset)
+        for node in (node for node in targets if not node.is_per_block):
             self._row(node).stored.add(node.part.offset)
-        # The loads whose elements lie side by side, with the address of a strip's first.
-        self.in_a_row: dict[Node, str] = {}
-        for node in loads:
-            row = self._row(node)
-            row.is_loaded = True
-            if row.column == _COLUMN:
-                self.in_a_row[node] = f"{row.name}_split[{node.part.offset}]" if row.is_split else row.strip_start
-        self.is_split = any(row.is_split for row in self._rows.values())
 
-    def element(self, node: Node) -> str:
-        row, offset = self._row(node), node.part.offset
-        if row.is_split:
-            return f"{row.name}_split[{offset}][j - j0]"
-        return f"{row.name}[{row.column} * {row.stride} + {offset}]"
+    def add_accumulator(self, node: Node, start: str) -> None:
+        """A row of sums or maxima, one for each column."""
+        self._rows[node, 0] = _Row(f"p{len(self._rows)}", "double", start, loaded={0}, stored={0})
 
-    def pointers(self) -> list[str]:
-        return [f"auto {row.name} = {row.start};" for row in self._rows.values()]
+    def number(self, node: Node) -> str:
+        """Of an operand that has one for the whole strip."""
+        row = self._row(node)
+        return f"{row.name}[{row.column} * {row.stride} + {node.part.offset}]"
 
-    def splits(self, strip: int) -> list[str]:
-        lines = []
-        for row in (row for row in self._rows.values() if row.is_split):
-            lines.append(f"alignas(64) {MEMORY[row.dtype]} {row.name}_split[{row.stride}][{strip}];")
-            if row.is_loaded or len(row.stored) < row.stride:
-                lines.append(f"split({row.strip_start}, {row.name}_split, j1 - j0);")
-        return lines
+    def vector(self, node: Node) -> str:
+        """The address of the vector at `j`."""
+        row = self._row(node)
+        return f"{row.name}_strip + j" if _is_in_place(row) else f"{row.name}_buffer[{node.part.offset}] + j"
 
-    def joins(self) -> list[str]:
-        rows = [row for row in self._rows.values() if row.is_split and row.stored]
-        return [f"join({row.strip_start}, {row.name}_split, j1 - j0);" for row in rows]
+    def before_tile(self) -> list[str]:
+        return [
+            f"alignas(64) {row.element} {row.name}_buffer[{row.stride}][{-(-self._strip // 16) * 16}] = {{}};"
+            for row in self._in_loops()
+        ]
+
+    def before_row(self) -> list[str]:
+        return [f"const auto {row.name} = {row.start};" for row in self._rows.values()]
+
+    def before_strip(self) -> list[str]:
+        # Past the tile's last column comes its next row.
+        lines, rest = (
+            [f"const i64 ahead = {_PREFETCH_DISTANCE} + (j0 + {_PREFETCH_DISTANCE} < width ? 0 : skipped);"],
+            [],
+        )
+        for row in self._in_loops():
+            buffer = f"{row.name}_buffer"
+            if row.is_streamed and row.column == _COLUMN:
+                count = min(self._strip, _PREFETCH_DISTANCE) * row.stride
+                lines.append(f"prefetch<{count}, {int(bool(row.stored))}>({row.strip_start} + ahead * {row.stride});")
+            if _is_in_place(row):
+                lines.append(f"auto {row.name}_strip = {row.strip_start};")
+                rest.append(f"{row.name}_strip = copied({buffer}[0], {row.name}_strip, n);")
+            elif row.column != _COLUMN:
+                for offset in sorted(row.loaded):
+                    element = f"{row.name}[{row.column} * {row.stride} + {offset}]"
+                    lines.append(f"for (int j = 0; j < n; j++) {buffer}[{offset}][j] = {element};")
+            elif row.loaded or len(row.stored) < row.stride:
+                lines.append(f"split({row.strip_start}, {buffer}, n);")
+        return [*lines, *_if_ragged(rest)]
+
+    def after_strip(self) -> list[str]:
+        stored = [row for row in self._in_loops() if row.stored]
+        joins = [f"join({row.strip_start}, {row.name}_buffer, n);" for row in stored if not _is_in_place(row)]
+        return joins + _if_ragged(
+            [f"copied({row.strip_start}, {row.name}_strip, n);" for row in stored if _is_in_place(row)]
+        )
+
+    def _in_loops(self) -> list[_Row]:
+        return [row for row in self._rows.values() if row.loaded or row.stored]
 
     def _row(self, node: Node) -> _Row:
         return self._rows[node.whole, node.part.outer]
+
+
+def _is_in_place(row: _Row) -> bool:
+    return row.column == _COLUMN and row.stride == 1
+
+
+def _if_ragged(lines: list[str]) -> list[str]:
+    return ["if (RARELY(n % LANES)) {", *lines, "}"] if lines else []

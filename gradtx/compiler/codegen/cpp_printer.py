@@ -1,15 +1,13 @@
-"""Prints kernels as C++ with OpenMP.
-
-Where one plain loop would be slow, a row is strip-mined: several loops run over one short strip after another. Under a
-codec with blocks, each block is a strip.
-"""
+"""Prints kernels as C++, with OpenMP's threads and the vectors of `cpp_prelude`."""
 
 import math
+from collections.abc import Iterable
+from importlib import resources
 
 import torch
 
-from gradtx.compiler.codegen.cpp_operands import MEMORY, REGISTER, RowOperands
-from gradtx.compiler.codegen.cpp_segments import segments
+from gradtx.compiler.codegen.cpp_operands import StripOperands
+from gradtx.compiler.codegen.cpp_values import MEMORY, Numbers, Vectors
 from gradtx.compiler.codegen.printing import (
     Extents,
     Printed,
@@ -22,25 +20,16 @@ from gradtx.compiler.codegen.printing import (
     row_offset,
     size,
 )
-from gradtx.compiler.ir.nodes import (
-    NARROW,
-    Bitcast,
-    BlockReduce,
-    Cast,
-    Constant,
-    Elementwise,
-    HasGradient,
-    Index,
-    Node,
+from gradtx.compiler.ir.nodes import Constant, HasGradient, Index, Node, Reduction
+from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.scheduling.loops import Nest, Segment, schedule
+from gradtx.compiler.scheduling.simplifying import simplified
+
+PRELUDE = "".join(
+    (resources.files(__package__) / "cpp_prelude" / f"{name}.cpp").read_text()
+    for name in ("vectors", "operations", "strips", "fold")
 )
-from gradtx.compiler.ir.operations import OPERATIONS, filled
-from gradtx.compiler.planning.bodies import Body
-from gradtx.compiler.planning.planner import Kernel, LoopShape, ScalarKernel, TileKernel
 
-_NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-
-# While a kernel works on a strip's arrays it leaves the memory idle, so the next strip must soon follow.
-_SPLIT_STRIP, _USUAL_STRIP = 32, 64
 _TILE_ELEMENTS = 32768
 # A tile's column sums are kept in float64 until the fold: 0.4% of a float32 matrix.
 _ROWS_OF_COLUMN_SUMS = 512
@@ -68,18 +57,19 @@ def print_kernel(kernel: Kernel) -> Printed:
 class _Printer:
     def __init__(self) -> None:
         self.printed = Printed()
-        self.names: dict[Node, str] = {}
 
     def scalars(self, kernel: ScalarKernel) -> list[str]:
-        lines = []
-        for family, body in kernel.bodies.items():
+        lines, values = [], Numbers()
+        for family, given in kernel.bodies.items():
+            body = simplified(given)
             lines.append(f"for (i64 t = 0; t < {self._array(Table('members', family), 'i64')}[0]; t++) {{")
             lines.append(f"const i64 zero = 0, group = {self._array(Table('group', family), 'i64')}[t];")
-            lines += [self._define(node, self._scalar(node, family)) for node in body.loads]
-            lines += [self._define(node, self._expression(node, args)) for node, args in body.computed]
-            lines += [f"{self._scalar(target, family)} = {self.names[value]};" for target, value in body.stores]
+            lines += [values.define(node, self.scalar(node, family)) for node in body.loads]
+            computed = [(node, args) for node, args in body.computed if not isinstance(node, Constant)]
+            lines += [values.define(node, values.expression(node, args)) for node, args in computed]
+            lines += [f"{self.scalar(target, family)} = {values.name(value)};" for target, value in body.stores]
             for node, value in body.reductions:
-                lines.append(f"{self._array(Table('partial', family, node), 'double')}[t] = {self.names[value]};")
+                lines.append(f"{self._array(Table('partial', family, node), 'double')}[t] = {values.name(value)};")
             lines.append("}")
         return lines
 
@@ -89,6 +79,17 @@ class _Printer:
         def own(kind: TableKind, detail: int | None = None) -> str:
             return f"{self._array(Table(kind, family, detail), 'i64')}[t]"
 
+        nests: list[str] = []
+        for nest in schedule(kernel):
+            tests = [f"{'!' * (not nest.has_gradient)}{own('present')}"]
+            tests += [
+                f"{'!' * (not is_open)}{self.scalar(gate, family)}" for gate, is_open in nest.version.tests.items()
+            ]
+            nests += [
+                f"{'else ' * bool(nests)}if ({' && '.join(tests)}) {{",
+                *_NestPrinter(self, kernel, nest).lines(),
+                "}",
+            ]
         return [
             "#pragma omp parallel for num_threads(threads) schedule(dynamic, count / 512 + 1) if(threads > 1)",
             "for (i64 tile = 0; tile < count; tile++) {",
@@ -104,198 +105,120 @@ class _Printer:
             f"const i64 b1 = least(B, b0 + tile_batch), c0 = column_tile * {columns};",
             "const i64 r0 = row_tile * tile_rows, r1 = least(R, r0 + tile_rows);",
             f"const int width = least(C - c0, {columns});",
-            f"if ({own('present')}) {{",
-            *self._tile_body(kernel, kernel.body),
-            "} else {",
-            *self._tile_body(kernel, kernel.absent),
-            "}",
+            f"const i64 skipped = {'C - width' if loop.rows else 0};",
+            *nests,
             "}",
         ]
 
-    def _tile_body(self, kernel: TileKernel, body: Body) -> list[str]:
-        if not body.stores and not body.reductions:
-            return []
-        family, loop = kernel.family, kernel.loop
-        before_tile = [
-            self._define(
-                node, str(int(body is kernel.body)) if isinstance(node, HasGradient) else self._scalar(node, family)
-            )
-            for node in body.loads
-            if not node.axes
-        ]
-        before_matrix, before_row, results, after_row, after_tile, clauses = (list[str]() for _ in range(6))
-        loads: dict[Node, str] = {}
-        operands = RowOperands(kernel, body, self._address)
-        element = operands.element
-        for node in body.loads:
-            if set(node.axes) & set(loop.columns):
-                loads[node] = self._define(node, element(node))
-            elif node.axes:
-                before_row.append(self._define(node, element(node)))
-        computed = {
-            node: self._define(node, self._element_expression(loop, node, args)) for node, args in body.computed
-        }
-        results += [f"{element(to)} = {self.names[value]};" for to, value in body.stores if not to.is_per_block]
-        for position, (node, value) in enumerate(body.reductions):
-            total, taken, is_max = f"a{position}", self.names[value], node.combination == "max"
-            start = "-__builtin_inf()" if is_max else "0"
-            partials = f"{self._array(Table('partial', family, node), 'double*')}[t]"
-            if loop.reduces(node) == "rows":
-                before_matrix.append(f"auto {total} = {partials} + (b * row_tiles + row_tile) * C + c0;")
-                before_matrix.append(f"for (int j = 0; j < width; j++) {total}[j] = {start};")
-                results.append(f"{total}[j] = greatest({total}[j], {taken});" if is_max else f"{total}[j] += {taken};")
-                continue
-            # OpenMP's max drops a NaN, so NaNs are summed beside it. Subtracting their 0.0 keeps a -0.0.
-            declaration = f"double {total} = {start}, {total}_nan = 0;"
-            clauses.append(f"reduction(max:{total}) reduction(+:{total}_nan)" if is_max else f"reduction(+:{total})")
-            larger = (
-                f"{total} = {taken} > {total} ? {taken} : {total}; {total}_nan += {taken} != {taken} ? {taken} : 0;"
-            )
-            results.append(larger if is_max else f"{total} += {taken};")
-            if loop.reduces(node) == "all":
-                before_tile.append(declaration)
-                after_tile.append(f"{partials}[index] = {total} - {total}_nan;")
-            else:
-                before_row.append(declaration)
-                after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {total} - {total}_nan;")
-        by_block = body.by_block if kernel.block_size else set()
-        strip, strip_lines = self._strip(body, operands, by_block, loads | computed, results, clauses)
-
-        def loops(is_usual: bool) -> list[str]:
-            row = _strips(strip, strip_lines, is_usual and not body.is_unrolled)
-            rows = ["for (i64 r = r0; r < r1; r++) {", *operands.pointers(), *before_row, *row, *after_row, "}"]
-            return ["for (i64 b = b0; b < b1; b++) {", *before_matrix, *rows, "}"]
-
-        rows = loops(is_usual=body is kernel.body)
-        gates = [self.names[node] for node in body.loads if _is_gate(node)]
-        if gates and not body.is_unrolled:
-            # Gates are nearly always open, and a copy of the loop that knows it has far fewer selections.
-            known = [f"const int {gate} = 1;" for gate in gates]
-            rows = [f"if ({' & '.join(gates)}) {{", *known, *rows, "} else {", *loops(is_usual=False), "}"]
-        return [*before_tile, *rows, *after_tile]
-
-    def _element_expression(self, loop: LoopShape, node: Node, args: tuple[Node, ...]) -> str:
-        if isinstance(node, BlockReduce):
-            return _literal(node.neutral)  # Where its loop starts from.
-        index = args[0] if isinstance(node, Cast) and node.dtype == torch.int32 else node
-        if not isinstance(index, Index):
-            return self._expression(node, args)
-        # A position that is cut to 32 bits is counted in them, at twice as many to a vector.
-        kind, stride = _register(node), index.part.stride
-        first = f"({row_offset(loop, index.axes, '/')} + c0) * {stride} + {part_start(index)}"
-        return f"({kind})({first}) + ({kind})j * {stride}"
-
-    def _strip(
-        self,
-        body: Body,
-        operands: RowOperands,
-        by_block: set[Node],
-        defining: dict[Node, str],
-        results: list[str],
-        clauses: list[str],
-    ) -> tuple[int | None, list[str]]:
-        """The size of a strip, if a row needs any, and a loop over it for each segment.
-
-        Only the last loop writes, so each may load what it needs.
-        """
-        in_a_row = operands.in_a_row
-        parts, arguments = segments(body, set(in_a_row), by_block, not body.is_unrolled), dict(body.computed)
-        has_strips = len(parts) > 1 or parts[0].converted or by_block
-        strip = _SPLIT_STRIP if operands.is_split else _USUAL_STRIP if has_strips else None
-        strip = max(body.block_sizes) if by_block else strip
-        definitions = {
-            node: line for node, line in defining.items() if node not in arguments or isinstance(node, Constant)
-        }
-        lines = operands.splits(_SPLIT_STRIP)
-        for node in [node for node in definitions if node in by_block or (by_block and isinstance(node, Constant))]:
-            lines.append(definitions.pop(node))
-        buffers, outcomes = dict(in_a_row), [value for _, value in (*body.stores, *body.reductions)]
-        for segment in parts:
-            for node in (*segment.converted, *segment.kept):
-                buffers[node] = f"{self.names[node]}_strip"
-                lines.append(f"{'u16' if node.dtype == torch.float16 else _register(node)} {buffers[node]}[{strip}];")
-            for node in segment.converted:
-                function = "to_f16" if node.dtype == torch.float16 else "from_f16"
-                lines.append(f"{function}({buffers[arguments[node][0]]}, {buffers[node]}, j1 - j0);")
-            definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.converted}
-            is_last = segment is parts[-1]
-            used = [arg for node in (*segment.computed, *segment.reduced) for arg in arguments[node]]
-            reduced = [self._block_reduction(node, arguments[node][0]) for node in segment.reduced]
-            lines += [*(defining[node] for node in segment.by_block), *(each[0] for each in reduced)]
-            pragma = ["#pragma omp simd", *(each[1] for each in reduced), *clauses * is_last]
-            lines += [" ".join(pragma), "for (i64 j = j0; j < j1; j++) {"]
-            lines += [definitions[node] for node in dict.fromkeys(used + outcomes * is_last) if node in definitions]
-            lines += [defining[node] for node in segment.computed]
-            lines += [each[2] for each in reduced]
-            lines += [
-                *(f"{buffers[node]}[j - j0] = {self.names[node]};" for node in segment.kept),
-                *results * is_last,
-                "}",
-            ]
-            definitions |= {node: self._define(node, f"{buffers[node]}[j - j0]") for node in segment.kept}
-        lines += [f"{operands.element(to)} = {self.names[value]};" for to, value in body.stores if to.is_per_block]
-        return strip, [*lines, *operands.joins()]
-
-    def _block_reduction(self, node: BlockReduce, arg: Node) -> tuple[str, str, str]:
-        """Its declaration, its clause for OpenMP, and the statement that takes in one element."""
-        name, taken = self.names[node], self.names[arg]
-        declaration = f"{_register(node)} {name} = {_literal(node.neutral)};"
-        if node.is_sum:
-            return declaration, f"reduction(+:{name})", f"{name} += {taken};"
-        return declaration, f"reduction(max:{name})", f"{name} = {taken} > {name} ? {taken} : {name};"
+    def partials(self, node: Reduction, family: int) -> str:
+        return f"{self._array(Table('partial', family, node), 'double*')}[t]"
 
     def _array(self, operand: Node | Table, element: str) -> str:
         return f"(({element}*)args[{self.printed.position(operand)}])"
 
-    def _address(self, node: Node) -> str:
+    def address(self, node: Node) -> str:
         return f"{self._array(node, MEMORY[node.dtype] + '*')}[{member_index(node)}]"
 
-    def _scalar(self, node: Node, family: int) -> str:
+    def scalar(self, node: Node, family: int) -> str:
         if isinstance(node, HasGradient):
             return f"{self._array(Table('present', family), 'i64')}[t]"
         if is_indirect(node):
-            return f"{self._address(node)}[{part_start(node)}]"
+            return f"{self.address(node)}[{part_start(node)}]"
         return f"{self._array(node, MEMORY[node.dtype])}[{member_index(node)}]"
 
-    def _define(self, node: Node, expression: str) -> str:
-        name = self.names.setdefault(node, f"v{len(self.names)}")
-        return f"const {_register(node)} {name} = {expression};"
 
-    def _expression(self, node: Node, args: tuple[Node, ...]) -> str:
-        names = [self.names[arg] for arg in args]
-        if isinstance(node, Constant):
-            return _literal(node.value)
-        if isinstance(node, Bitcast):
-            narrow = f"({MEMORY[node.dtype]}){names[0]}"
-            return narrow if node.dtype.itemsize == 2 else f"bits<{MEMORY[node.dtype]}>({names[0]})"
-        if isinstance(node, Cast):
-            if node.dtype in NARROW:
-                return f"to_{_NARROW_NAMES[node.dtype]}({names[0]})"
-            return f"from_{_NARROW_NAMES[node.args[0].dtype]}({names[0]})" if node.args[0].dtype in NARROW else names[0]
-        assert isinstance(node, Elementwise)
-        return filled(OPERATIONS[node.op].cpp, names, node.dtype)
+class _NestPrinter:
+    def __init__(self, printer: _Printer, kernel: TileKernel, nest: Nest) -> None:
+        self._printer, self._kernel, self._nest = printer, kernel, nest
+        self._values, self._operands = Vectors(nest.arguments), StripOperands(kernel, nest, printer.address)
+        self._totals = {node: f"total{number}" for number, (node, _) in enumerate(nest.body.reductions)}
 
+    def lines(self) -> list[str]:
+        nest, operands, values = self._nest, self._operands, self._values
+        before_tile, before_matrix, before_row, after_row, after_tile = (list[str]() for _ in range(5))
+        for node, value in nest.body.reductions:
+            partials, total = self._printer.partials(node, self._kernel.family), self._totals[node]
+            declaration = f"auto {total} = {self._neutral(node, value)};"
+            result = f"first_lane({'sum' if node.is_sum else 'greatest'}_of_lanes({total}))"
+            match self._kernel.loop.reduces(node):
+                case "rows":
+                    start = f"{partials} + (b * row_tiles + row_tile) * C"
+                    operands.add_accumulator(node, start)
+                    neutral = Numbers().literal(0.0 if node.is_sum else -math.inf, torch.float64)
+                    before_matrix.append(f"for (int j = 0; j < width; j++) ({start})[c0 + j] = {neutral};")
+                case "columns":
+                    before_row.append(declaration)
+                    after_row.append(f"{partials}[(b * column_tiles + column_tile) * R + r] = {result};")
+                case _:
+                    before_tile.append(declaration)
+                    after_tile.append(f"{partials}[index] = {result};")
+        strip = [
+            f"const int n = least({nest.strip}, width - j0);",
+            *operands.before_strip(),
+            *(line for segment in nest.segments for line in self._segment(segment)),
+            *(f"{operands.number(to)} = first_lane({values.name(value)});" for to, value in nest.block_stores),
+            *operands.after_strip(),
+        ]
+        row = [*operands.before_row(), *self._once(nest.for_row), *before_row]
+        row += [f"for (int j0 = 0; j0 < width; j0 += {nest.strip}) {{", *strip, "}", *after_row]
+        matrix = [*before_matrix, "for (i64 r = r0; r < r1; r++) {", *row, "}"]
+        tile = [*self._once(nest.for_tile), *operands.before_tile(), *before_tile]
+        return [*tile, "for (i64 b = b0; b < b1; b++) {", *matrix, "}", *after_tile]
 
-def _strips(size: int | None, lines: list[str], copies_for_full_strips: bool) -> list[str]:
-    """Run `lines` on each strip of a row. A copy that knows its strip to be full needs no loops for remainders."""
-    if size is None:
-        return ["const i64 j0 = 0, j1 = width;", *lines]
-    full = [f"for (; j0 + {size} <= width; j0 += {size}) {{", f"const i64 j1 = j0 + {size};", *lines, "}"]
-    rest = [f"for (; j0 < width; j0 += {size}) {{", f"const i64 j1 = least(width, j0 + {size});", *lines, "}"]
-    return ["i64 j0 = 0;", *full * copies_for_full_strips, *rest]
+    def _once(self, nodes: Iterable[Node]) -> list[str]:
+        """Values that are the same in all lanes."""
+        values, lines = self._values, []
+        for node in nodes:
+            if node in self._nest.arguments:
+                lines.append(values.define(node, values.expression(node, self._nest.arguments[node])))
+            else:
+                number = self._operands.number(node) if node.axes else self._printer.scalar(node, self._kernel.family)
+                lines.append(values.define(node, values.spread(number, node.dtype)))
+        return lines
 
+    def _segment(self, segment: Segment) -> list[str]:
+        values, operands, nest = self._values, self._operands, self._nest
+        before = self._once(segment.for_block)
+        before += [
+            f"{values.type(node.dtype)} {values.name(node)}_kept[({nest.strip} + LANES - 1) / LANES];"
+            for node in segment.kept
+        ]
+        turn = [values.define(node, f"{values.name(node)}_kept[k]") for node in segment.restored]
+        turn += [values.define(node, self._for_each_element(node)) for node in segment.values]
+        turn += [f"{values.name(node)}_kept[k] = {values.name(node)};" for node in segment.kept]
+        turn += [f"store({operands.vector(target)}, {values.name(value)});" for target, value in segment.stores]
+        after = []
+        # Each is an accumulator, how it combines, the value that it takes in, and one that would not change it.
+        taken: list[tuple[str, str, Node, str]] = []
+        for block in segment.block_reductions:
+            lanes, neutral = f"{values.name(block)}_lanes", values.literal(block.neutral, block.dtype)
+            before.append(f"auto {lanes} = {neutral};")
+            taken.append((lanes, "sum" if block.is_sum else "maximum", nest.arguments[block][0], neutral))
+            after.append(values.define(block, f"{taken[-1][1]}_of_lanes({lanes})"))
+        for node, value in segment.reductions:
+            combine = "sum" if node.is_sum else "greatest"
+            if self._kernel.loop.reduces(node) == "rows":
+                wide = values.name(value) if value.dtype == torch.float64 else f"to_doubles({values.name(value)})"
+                turn.append(f"store({operands.vector(node)}, {combine}(load({operands.vector(node)}), {wide}));")
+            else:
+                taken.append((self._totals[node], combine, value, self._neutral(node, value)))
+        if taken:
+            turn += [f"auto {total}_term = {values.name(value)};" for total, _, value, _ in taken]
+            turn += ["if (RARELY(j + LANES > n)) {", "const ints is_inside = LANE_NUMBERS < n - j;"]
+            turn += [f"{total}_term = select(is_inside, {total}_term, {neutral});" for total, _, _, neutral in taken]
+            turn += ["}", *(f"{total} = {combine}({total}, {total}_term);" for total, combine, _, _ in taken)]
+        loop = ["for (int j = 0, k = 0; j < n; j += LANES, k++) {", *turn, "}"] if turn else []
+        return [*before, *loop, *after]
 
-def _is_gate(node: Node) -> bool:
-    return node.dtype == torch.bool and not node.axes and not isinstance(node, HasGradient)
+    def _for_each_element(self, node: Node) -> str:
+        if node not in self._nest.arguments:
+            return f"load({self._operands.vector(node)})"
+        if not isinstance(node, Index):
+            return self._values.expression(node, self._nest.arguments[node])
+        stride, row = node.part.stride, row_offset(self._kernel.loop, node.axes, "/")
+        first = f"{MEMORY[node.dtype]}(({row} + c0 + j0 + j) * {stride} + {part_start(node)})"
+        lanes = f"LANE_NUMBERS * {stride}"
+        return f"splat({first}) + {lanes if node.dtype == torch.int32 else f'to_longs({lanes})'}"
 
-
-def _register(node: Node) -> str:
-    return REGISTER.get(node.dtype, "int")
-
-
-def _literal(value: float) -> str:
-    if not isinstance(value, float):
-        return f"(i64){int(value) % 2**64}ULL"
-    if math.isfinite(value):
-        return repr(value)
-    return '__builtin_nan("")' if math.isnan(value) else "__builtin_inf()" if value > 0 else "-__builtin_inf()"
+    def _neutral(self, node: Reduction, value: Node) -> str:
+        return self._values.literal(0.0 if node.is_sum else -math.inf, value.dtype)

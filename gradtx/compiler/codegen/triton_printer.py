@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -34,8 +35,9 @@ from gradtx.compiler.ir.nodes import (
     Reduction,
 )
 from gradtx.compiler.ir.operations import OPERATIONS, Op, filled
-from gradtx.compiler.planning.bodies import Body
 from gradtx.compiler.planning.planner import Kernel, ScalarKernel, TileKernel
+from gradtx.compiler.scheduling.loops import Nest, schedule
+from gradtx.compiler.scheduling.simplifying import simplified
 
 MEMBERS = 128
 _UNALIGNED_LANES = 256  # Such accesses need an address each, and a larger block would set the register count.
@@ -188,18 +190,21 @@ class _Printer:
     def __init__(self, rounds_to_bfloat16: bool) -> None:
         self.printed = Printed()
         self.names: dict[Node, str] = {}
+        self._by_block: dict[Node, str] = {}  # With a lane for each block. `names` have one for each element.
         self._variables = 0
         self._rounds_to_bfloat16 = rounds_to_bfloat16
 
     def scalars(self, kernel: ScalarKernel) -> list[str]:
         lines = [f"t = tl.program_id(0).to(tl.int64) * {MEMBERS} + tl.arange(0, {MEMBERS})", "zero = t * 0"]
-        for family, body in kernel.bodies.items():
+        for family, given in kernel.bodies.items():
+            body = simplified(given)
             lines.append(f"mask = t < tl.load({self._array(Table('members', family), 'tl.int64')})")
             lines.append(f"group = tl.load({self._array(Table('group', family), 'tl.int64')} + t, mask=mask, other=0)")
             lines += [
                 self._load(node, self._pointer(node, family, ", mask=mask"), ", mask=mask") for node in body.loads
             ]
-            lines += [self._define(node, self._expression(node, args)) for node, args in body.computed]
+            computed = [(node, args) for node, args in body.computed if not isinstance(node, Constant)]
+            lines += [self._define(node, self._expression(node, args)) for node, args in computed]
             lines += [
                 self._store(self._pointer(target, family, ", mask=mask"), target, value)
                 for target, value in body.stores
@@ -216,6 +221,15 @@ class _Printer:
         def own(kind: TableKind, detail: int | None = None) -> str:
             return f"tl.load({self._array(Table(kind, family, detail), 'tl.int64')} + t)"
 
+        nests: list[str] = []
+        for nest in schedule(kernel):
+            tests = [f"({own('present')} {'!=' if nest.has_gradient else '=='} 0)"]
+            for gate, is_open in nest.version.tests.items():
+                tests.append(f"(tl.load({self._pointer(gate, family)}) {'!=' if is_open else '=='} 0)")
+            nests += [
+                f"{'el' * bool(nests)}if {' & '.join(tests)}:",
+                *_indented(self._either_alignment(kernel, block, nest)),
+            ]
         return [
             "tile = tl.program_id(0)",
             f"t = tl.load({self._array(Table('tile_member', family), 'tl.int32')} + tile).to(tl.int64)",
@@ -236,18 +250,18 @@ class _Printer:
             "depth = tl.minimum(B - b0, tile_batch).to(tl.int32)",
             "height = tl.minimum(R - r0, tile_rows).to(tl.int32)",
             f"width = tl.minimum(C - c0, {columns}).to(tl.int32)",
-            f"if {own('present')} != 0:",
-            *_indented(self._either_alignment(kernel, block, kernel.body)),
-            "else:",
-            *_indented(self._either_alignment(kernel, block, kernel.absent)),
+            *nests,
         ]
 
-    def _either_alignment(self, kernel: TileKernel, block: Extents, body: Body) -> list[str]:
-        """The body twice: with wide accesses where every row is aligned, and with plain ones otherwise."""
-        if not body.stores and not body.reductions:
-            return ["pass"]
-        family, loop = kernel.family, kernel.loop
-        lines = [self._load(node, self._pointer(node, family)) for node in body.loads if not node.axes]
+    def _either_alignment(self, kernel: TileKernel, block: Extents, nest: Nest) -> list[str]:
+        """The loops twice: with wide accesses where every row is aligned, and with plain ones otherwise."""
+        family, loop, body = kernel.family, kernel.loop, nest.body
+        lines = [
+            self._define(node, self._expression(node, nest.arguments[node]))
+            if node in nest.arguments
+            else self._load(node, self._pointer(node, family))
+            for node in nest.for_tile
+        ]
         tensors, addresses = {}, {}
         for node in dict.fromkeys([*body.loads, *(target for target, _ in body.stores)]):
             if node.axes and node.whole not in tensors:
@@ -263,7 +277,7 @@ class _Printer:
         )
 
         def loops(block: Extents, aligned: list[Node], unit: int) -> list[str]:
-            return self._loops(_Loops(kernel, block, addresses, aligned, unit, f"_{self._variable()}"), body)
+            return self._loops(_Loops(kernel, block, addresses, aligned, unit, f"_{self._variable()}"), nest)
 
         if unit == 1:
             return [*lines, *loops(block, [], 1)]
@@ -279,49 +293,50 @@ class _Printer:
             *_indented(loops(narrower, [], 1)),
         ]
 
-    def _loops(self, loops: _Loops, body: Body) -> list[str]:
-        loop, turn = loops.kernel.loop, loops.turn
-        by_block = body.by_block if loops.kernel.block_size else set()
-        elementwise = {
-            arg for node, args in body.computed if node not in by_block or isinstance(node, BlockReduce) for arg in args
-        }
-        elementwise |= {value for target, value in (*body.stores, *body.reductions) if not target.is_per_block}
-        block_names: dict[Node, str] = {}  # With a lane for each block. `self.names` have one for each element.
-
-        def spread(node: Node) -> None:
-            if node in by_block:
-                block_names[node] = self.names[node]
-                turn.extend([self._define(node, loops.per_element(block_names[node]))] if node in elementwise else [])
-
-        for node in (node for node in body.loads if node.axes):
-            mask = loops.mask(*(part for part, axes in enumerate(loop) if set(axes) & set(node.axes)))
-            mask = loops.block_mask if node in by_block else mask
-            turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
-            spread(node)
-        for node, args in body.computed:
-            if isinstance(node, Index):
-                expression = (
-                    f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
-                )
-            elif isinstance(node, BlockReduce):
-                expression = loops.reduce_blocks(node, self.names[args[0]])
-            else:
-                expression = self._expression(node, args, block_names if node in by_block else None)
-            turn.append(self._define(node, expression))
-            spread(node)
+    def _loops(self, loops: _Loops, nest: Nest) -> list[str]:
+        """A turn takes a whole block of the tile at once, so the segments only give the order."""
+        body, turn = nest.body, loops.turn
+        self._by_block = {}
+        self._define_each(loops, nest, nest.for_row)
+        for segment in nest.segments:
+            self._define_each(loops, nest, segment.for_block, is_by_block=True)
+            self._define_each(loops, nest, segment.values)
+            self._define_each(loops, nest, segment.block_reductions, is_by_block=True)
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
         overwritten = [(target, value) for target, value in body.stores if target in body.loads]
-        if any(target.is_per_block or target not in reachable([value]) for target, value in overwritten):
+        if any(
+            target.is_per_block or target not in reachable([value], lambda node: nest.arguments.get(node, ()))
+            for target, value in overwritten
+        ):
             turn.append("tl.debug_barrier()")
-        for target, value in body.stores:
-            if target.is_per_block:
-                numbers = f"{block_names[value]}.to({_MEMORY[target.dtype]})"
-                turn.append(f"tl.store({loops.pointer(target)}, {numbers}, mask={loops.block_mask})")
-            else:
+        for target, value in nest.block_stores:
+            numbers = f"{self._name(value, is_by_block=True)}.to({_MEMORY[target.dtype]})"
+            turn.append(f"tl.store({loops.pointer(target)}, {numbers}, mask={loops.block_mask})")
+        for segment in nest.segments:
+            for target, value in segment.stores:
                 turn.append(self._store(loops.pointer(target), target, value, loops.mask(_BATCH, _ROWS, _COLUMNS)))
-        for node, value in body.reductions:
-            self._reduce(loops, node, value, dict(body.computed))
+            for node, value in segment.reductions:
+                self._reduce(loops, node, value, nest.arguments)
         return loops.lines()
+
+    def _define_each(self, loops: _Loops, nest: Nest, nodes: Iterable[Node], is_by_block: bool = False) -> None:
+        for node in nodes:
+            if node not in nest.arguments:
+                mask = loops.mask(*(part for part, axes in enumerate(loops.kernel.loop) if set(axes) & set(node.axes)))
+                mask = loops.block_mask if is_by_block else mask
+                loops.turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))
+            elif isinstance(node, Index):
+                position = (
+                    f"({loops.row(node)} + c0 + {loops.index(_COLUMNS)}) * {node.part.stride} + {part_start(node)}"
+                )
+                loops.turn.append(self._define(node, f"({position}).to({_REGISTER[node.dtype]})"))
+            elif isinstance(node, BlockReduce):
+                loops.turn.append(self._define(node, loops.reduce_blocks(node, self._name(nest.arguments[node][0]))))
+            else:
+                loops.turn.append(self._define(node, self._expression(node, nest.arguments[node], is_by_block)))
+            if is_by_block:
+                self._by_block[node] = self.names[node]
+                self.names[node] = loops.per_element(self._by_block[node])
 
     def _reduce(self, loops: _Loops, node: Reduction, value: Node, arguments: dict[Node, tuple[Node, ...]]) -> None:
         """Each lane keeps a result of its own for as long as it can, since combining lanes takes a barrier."""
@@ -339,7 +354,7 @@ class _Printer:
 
         taken = f"{total}_taken"
         root = None if is_max or reduces == "columns" else _float32_root(value, arguments)
-        loops.turn.append(f"{taken} = tl.where({mask}, {self.names[root or value]}, {start}).to(tl.float64)")
+        loops.turn.append(f"{taken} = tl.where({mask}, {self._name(root or value)}, {start}).to(tl.float64)")
         if reduces == "columns":
             place, own = f"({batch} * column_tiles + column_tile) * R + {row}", loops.mask(_BATCH, _ROWS)
             loops.turn.append(
@@ -385,16 +400,19 @@ class _Printer:
         return self._define(node, f"tl.load({pointer}{mask})" + (" != 0" if node.dtype == torch.bool else ""))
 
     def _store(self, pointer: str, target: Node, value: Node, mask: str = "mask") -> str:
-        return f"tl.store({pointer}, {self.names[value]}.to({_MEMORY[target.dtype]}), mask={mask})"
+        return f"tl.store({pointer}, {self._name(value)}.to({_MEMORY[target.dtype]}), mask={mask})"
 
     def _define(self, node: Node, expression: str) -> str:
         self.names[node] = self._variable()
         return f"{self.names[node]} = {expression}"
 
-    def _expression(self, node: Node, args: tuple[Node, ...], other_names: dict[Node, str] | None = None) -> str:
-        names, register = [(other_names or {}).get(arg, self.names[arg]) for arg in args], _REGISTER[node.dtype]
+    def _name(self, node: Node, is_by_block: bool = False) -> str:
         if isinstance(node, Constant):
             return _constant(node)
+        return self._by_block[node] if is_by_block and node in self._by_block else self.names[node]
+
+    def _expression(self, node: Node, args: tuple[Node, ...], is_by_block: bool = False) -> str:
+        names, register = [self._name(arg, is_by_block) for arg in args], _REGISTER[node.dtype]
         if isinstance(node, Bitcast):
             return f"{names[0]}.to({register}, bitcast=True)"
         if isinstance(node, Cast) and node.dtype == torch.bfloat16 and self._rounds_to_bfloat16:
@@ -411,7 +429,8 @@ class _Printer:
         assert isinstance(node, Elementwise)
         operation = OPERATIONS[node.op]
         template = operation.triton_float32 if node.dtype == torch.float32 else None
-        return filled(template or operation.triton, names, node.dtype)
+        count = args[-1].value if isinstance(args[-1], Constant) else None
+        return filled(template or operation.triton, names, node.dtype, count)
 
 
 def _float32_root(value: Node, arguments: dict[Node, tuple[Node, ...]]) -> Node | None:
@@ -424,6 +443,8 @@ def _float32_root(value: Node, arguments: dict[Node, tuple[Node, ...]]) -> Node 
 def _constant(node: Constant) -> str:
     if not node.dtype.is_floating_point:
         return f"tl.full([], {int(node.value)}, {_REGISTER[node.dtype]})"
+    if node.dtype == torch.float32 and 1e-30 < abs(node.value) < 1e30:
+        return f"tl.full([], {node.value!r}, tl.float32)"
     # Triton would read a literal as float32, and would drop the sign of -0.0.
     (bits,) = struct.unpack("q", struct.pack("d", node.value))
     return f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True).to({_REGISTER[node.dtype]})"

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -127,6 +128,19 @@ class Graph:
         if isinstance(node, Bitcast):
             node = node.args[0]
         return node if node.dtype == dtype else self.add(Bitcast(dtype, node.family, node.axes, (node,)))
+
+    def rebuilt(self, node: Node, args: tuple[Node, ...]) -> Node:
+        """The same operation on other arguments."""
+        match node:
+            case Elementwise(op=Op.WHERE):
+                return self.where(*args)
+            case Elementwise(op=op) if op is not Op.COPY:
+                return self.apply(op, *args)
+            case Cast():
+                return self.cast(args[0], node.dtype)
+            case Bitcast():
+                return self.bitcast(args[0], node.dtype)
+        return self.add(replace(node, args=args))
 
     def spread(self, node: Node, family: int, axes: Axes) -> Node:
         """A copy of `node` with a value for each element along `axes`."""

@@ -245,6 +245,13 @@ class StateEntry(InSlot):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
+class Loaded(Stored):
+    """While a kernel's body is simplified, it stands for a value that the body loads, and hides how that was made."""
+
+    source: Node
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class PartOf(Stored):
     """Of an external, at one position along its unrolled axes."""
 

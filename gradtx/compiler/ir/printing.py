@@ -27,13 +27,13 @@ def describe(node: Node) -> str:
     if isinstance(node, kinds.Store):
         return f"store {' <- '.join(map(repr, node.args))}"
     if isinstance(node, kinds.Call):
-        return f"{node} @{node.family} = {_expression(node)}"
+        return f"{node} @{node.family} = {expression(node)}"
     held = "opaque" if node.is_opaque else _dtype(node.dtype) + (str(list(node.axes)) if node.axes else "")
-    return f"{node}: {held} @{node.family} = {_expression(node)}"
+    return f"{node}: {held} @{node.family} = {expression(node)}"
 
 
-def _expression(node: Node) -> str:
-    args = ", ".join(map(repr, node.args))
+def expression(node: Node, args: str | None = None) -> str:
+    args = ", ".join(map(repr, node.args)) if args is None else args
     match node:
         case kinds.Constant():
             return repr(node.value)

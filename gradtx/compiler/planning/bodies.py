@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gradtx.compiler.ir.graph import reachable
+import torch
+
 from gradtx.compiler.ir.nodes import SHARED, BlockReduce, Constant, Node, Part, Reduction, Stored
-from gradtx.compiler.ir.operations import Op
 from gradtx.core.axes import Axes
 
 Write: TypeAlias = tuple[Node, Node]  # (target, value). An intermediate is its own target.
@@ -21,6 +21,15 @@ class Body:
     computed: Computed
     stores: list[Write]
     reductions: list[tuple[Reduction, Node]]  # With the value that each takes in.
+
+    @property
+    def results(self) -> list[Node]:
+        return [value for _, value in (*self.stores, *self.reductions)]
+
+    @property
+    def gates(self) -> list[Node]:
+        """The loaded booleans that are the same for a whole tensor."""
+        return [node for node in self.loads if node.dtype == torch.bool and not node.axes]
 
     @property
     def is_unrolled(self) -> bool:
@@ -60,41 +69,27 @@ def body_of(
         return node if is_loaded(node) and not isinstance(simpler, Constant) else simpler
 
     def arguments(node: Node) -> tuple[Node, ...]:
-        return () if is_loaded(node) else tuple(map(resolve, node.args))
+        return tuple(map(resolve, node.args))
 
     stores = [(target, resolve(value)) for target, value in stores]
     taken = [(node, resolve(node.args[0])) for node in reductions]
-    # The order of first use, unlike the order of ids, is the same in every graph that holds this code.
+    return ordered_body(stores, taken, is_loaded, arguments)
+
+
+def ordered_body(
+    stores: list[Write],
+    reductions: list[tuple[Reduction, Node]],
+    is_loaded: Callable[[Node], bool],
+    arguments: Callable[[Node], tuple[Node, ...]],
+) -> Body:
+    """In the order of first use, which unlike the order of ids is the same in every graph that holds this code."""
     ordered: dict[Node, None] = {}
-    pending = [value for _, value in reversed([*stores, *taken])]
+    pending = [value for _, value in reversed([*stores, *reductions])]
     while pending:
-        missing = [arg for arg in arguments(pending[-1]) if arg not in ordered]
+        missing = [] if is_loaded(pending[-1]) else [arg for arg in arguments(pending[-1]) if arg not in ordered]
         if missing:
             pending += reversed(missing)
         else:
             ordered[pending.pop()] = None
     computed = [(node, arguments(node)) for node in ordered if not is_loaded(node)]
-    computed = _without_repeated_selections(computed, [value for _, value in (*stores, *taken)])
-    return Body([node for node in ordered if is_loaded(node)], computed, stores, taken)
-
-
-def _without_repeated_selections(computed: Computed, results: list[Node]) -> Computed:
-    """A gate selects after every stage, but a selection is moot if only later ones on its condition see its value."""
-    arguments = dict(computed)
-
-    def implied(condition: Node) -> set[Node]:
-        return set(reachable([condition], lambda node: arguments.get(node, ()) if node.applies(Op.AND) else ()))
-
-    # The conditions that are true whenever a node's value reaches a result.
-    given: dict[Node, set[Node]] = {value: set() for value in results}
-    for node, args in reversed(computed):
-        if isinstance(node, BlockReduce):  # One element's value reaches the others' results.
-            given[node] = {each for each in given[node] if not each.axes}
-        for position, arg in enumerate(args):
-            conditions = given[node] | implied(args[0]) if node.applies(Op.WHERE) and position == 1 else given[node]
-            given[arg] = given.get(arg, conditions) & conditions
-    # Compilers drop a selection between a value and itself.
-    return [
-        (node, (args[0], args[1], args[1]) if node.applies(Op.WHERE) and args[0] in given[node] else args)
-        for node, args in computed
-    ]
+    return Body([node for node in ordered if is_loaded(node)], computed, stores, reductions)

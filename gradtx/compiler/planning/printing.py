@@ -19,6 +19,11 @@ def print_plan(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def describe_loop(kernel: TileKernel) -> str:
+    shape = ", ".join(f"{name} {list(axes)}" for name, axes in kernel.loop._asdict().items() if axes)
+    return f"tile kernel over family {kernel.family} ({shape})"
+
+
 def _only_if(conditions: tuple[Node, ...]) -> str:
     return f"; only if {_listed(conditions)}" if conditions else ""
 
@@ -26,9 +31,8 @@ def _only_if(conditions: tuple[Node, ...]) -> str:
 def _kernel(kernel: Kernel) -> list[str]:
     if not isinstance(kernel, TileKernel):
         return ["  scalar kernel", *(f"    family {family}: {_body(body)}" for family, body in kernel.bodies.items())]
-    shape = ", ".join(f"{name} {list(axes)}" for name, axes in kernel.loop._asdict().items() if axes)
     return [
-        f"  tile kernel over family {kernel.family} ({shape})",
+        f"  {describe_loop(kernel)}",
         f"    {_body(kernel.body)}",
         f"    with no gradient: {_body(kernel.absent)}",
     ]

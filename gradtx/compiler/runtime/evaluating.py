@@ -2,16 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.ir.graph import reachable
 from gradtx.compiler.ir.nodes import Bitcast, BlockReduce, Cast, Constant, Elementwise, Index, Node
-from gradtx.compiler.ir.operations import OPERATIONS, Op
+from gradtx.compiler.ir.operations import OPERATIONS
+from gradtx.compiler.ir.rewrites import EAGER_REWRITES
 from gradtx.compiler.planning.bodies import Body
+from gradtx.compiler.scheduling.simplifying import simplified
 
 
 class Elements(Protocol):
@@ -33,7 +33,7 @@ class _Instruction(NamedTuple):
 
 
 class Evaluator:
-    """A body, less what the known `gates` leave out. Values as large as a `full` load share a few buffers."""
+    """A body, simplified for the known `gates`. Values as large as a `full` load share a few buffers."""
 
     def __init__(
         self,
@@ -44,16 +44,12 @@ class Evaluator:
         copied: Collection[Node] = (),
     ) -> None:
         """The caller puts the `copied` loads into buffers, so those can be overwritten once they have served."""
-        self._same_as, arguments = _simplified(body, dict(gates or {}))
-        self._clamps = _clamps(arguments)
-        arguments |= {node: arguments[node][2:] for node in self._clamps}
-        results = [self._same_as.get(value, value) for _, value in (*body.stores, *body.reductions)]
-        needed = set(reachable(results, lambda node: arguments.get(node, ())))
-        self.loads = [node for node in body.loads if node in needed]
+        self.body = body = simplified(body, gates, EAGER_REWRITES)
+        self.loads, results = body.loads, body.results
         self._constants: dict[Node, Tensor] = {
-            each: _constant(each, device) for each in needed if isinstance(each, Constant)
+            node: _constant(node, device) for node, _ in body.computed if isinstance(node, Constant)
         }
-        computed = {node: args for node, args in arguments.items() if node in needed and node not in self._constants}
+        computed = {node: args for node, args in body.computed if node not in self._constants}
         self._owners: dict[Node, Node] = {}  # Of the memory that a bitcast shows.
         for node, args in computed.items():
             if isinstance(node, Bitcast):
@@ -69,11 +65,10 @@ class Evaluator:
 
     def source_of(self, value: Node) -> Node:
         """The node whose memory holds a result. It may be one of the loads."""
-        node = self._same_as.get(value, value)
-        return self._owners.get(node, node)
+        return self._owners.get(value, value)
 
-    def run(self, loaded: Mapping[Node, Tensor], elements: Elements | None = None) -> Callable[[Node], Tensor]:
-        """Gives a function from each value that is stored or reduced to its tensor, which may need a broadcast."""
+    def run(self, loaded: Mapping[Node, Tensor], elements: Elements | None = None) -> dict[Node, Tensor]:
+        """The tensors of the results of `self.body`, which may need a broadcast."""
         values = self._constants | dict(loaded)
         for node, args, function, buffer in self._instructions:
             given = [values[arg] for arg in args]
@@ -90,7 +85,7 @@ class Evaluator:
                 assert isinstance(node, Index | BlockReduce)
                 made = elements.index(node) if isinstance(node, Index) else elements.reduce_blocks(node, given[0])
                 values[node] = out.copy_(made)
-        return lambda value: values[self._same_as.get(value, value)]
+        return values
 
     def _with_buffers(
         self, computed: dict[Node, tuple[Node, ...]], results: list[Node], full: set[Node], copied: list[Node]
@@ -118,41 +113,9 @@ class Evaluator:
                 buffers[node] = free[node.dtype].pop() if free[node.dtype] else made[node.dtype] - 1
             for each in (each for each in ending if each not in args):
                 free[each.dtype].append(buffers[each])
-            function = self._clamps.get(node) or (OPERATIONS[node.op].torch if isinstance(node, Elementwise) else None)
+            function = OPERATIONS[node.op].torch if isinstance(node, Elementwise) else None
             instructions.append(_Instruction(node, args, function, buffers.get(node)))
         return instructions
-
-
-def _simplified(body: Body, gates: dict[Node, bool]) -> tuple[dict[Node, Node], dict[Node, tuple[Node, ...]]]:
-    """The nodes that only repeat another, and the arguments of the rest."""
-    same_as: dict[Node, Node] = {}
-    arguments: dict[Node, tuple[Node, ...]] = {}
-    for node, given in body.computed:
-        args = tuple(same_as.get(arg, arg) for arg in given)
-        if isinstance(node, Constant) and node.dtype == torch.bool:
-            gates[node] = bool(node.value)
-        if node.applies(Op.COPY):
-            same_as[node] = args[0]
-        elif node.applies(Op.WHERE) and (args[0] in gates or args[1] is args[2]):
-            same_as[node] = args[1] if gates.get(args[0], True) else args[2]
-        elif node.applies(Op.AND) and (args[0] in gates or args[1] in gates):
-            gate, other = args if args[0] in gates else args[::-1]
-            same_as[node] = other if gates[gate] else gate
-        else:
-            arguments[node] = args
-    return same_as, arguments
-
-
-def _clamps(arguments: dict[Node, tuple[Node, ...]]) -> dict[Node, Callable[..., Tensor]]:
-    """The selections that bound a value by a constant. As one operation they take a fifth of the time."""
-    found: dict[Node, Callable[..., Tensor]] = {}
-    for node, (condition, bound, value) in (each for each in arguments.items() if each[0].applies(Op.WHERE)):
-        # Of two zeros, `clamp` may take the other.
-        if condition.applies(Op.LT) and isinstance(bound, Constant) and abs(bound.value) > 0:
-            sides: dict[object, str] = {(value, bound): "min", (bound, value): "max"}
-            if (pair := arguments.get(condition)) in sides:
-                found[node] = partial(torch.clamp, **{sides[pair]: bound.value})
-    return found
 
 
 def _constant(node: Constant, device: torch.device) -> Tensor:

@@ -68,8 +68,9 @@ class Gates:
             for node in (node for node in self._evaluator.loads if isinstance(node, HasGradient)):
                 flags = [self._workspace.has_gradient(node.family, member) for member in self._members(node)]
                 loaded[node] = torch.tensor(flags, device=HOST)
-            value_of = self._evaluator.run(loaded)
-            self._values = {each: value_of(each) for each in self._results}
+            values = self._evaluator.run(loaded)
+            found = loaded | {each: values[value] for each, value in self._evaluator.body.stores}
+            self._values = {each: found[each] for each in self._results}
 
     def end_step(self, entry_of: EntryOf) -> None:
         for write in (*self._own_writes, *self._other_writes):

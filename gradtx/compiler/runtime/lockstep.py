@@ -50,7 +50,7 @@ class Lockstep:
             start += len(runner.workspace.metrics)
         return positions
 
-    def show(self, level: Literal["graph", "plan", "source"]) -> str:
+    def show(self, level: Literal["graph", "plan", "loops", "source"]) -> str:
         return "\n\n".join(dict.fromkeys(runner.show(level) for runner in self.runners))
 
     def explain(self, earlier_collectives: int) -> str:

@@ -15,6 +15,7 @@ from gradtx.compiler.runtime.launch_order import Action, LaunchOrder
 from gradtx.compiler.runtime.operands import Operands
 from gradtx.compiler.runtime.torch_calls import TorchCalls
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
+from gradtx.compiler.scheduling.printing import print_loops
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet, StepTensors
 
@@ -54,9 +55,11 @@ class Runner:
                 positions[node.name.replace("{}", member.name, 1)] = position
         return positions
 
-    def show(self, level: Literal["graph", "plan", "source"]) -> str:
+    def show(self, level: Literal["graph", "plan", "loops", "source"]) -> str:
         if level == "source":
             return self.backend.source()
+        if level == "loops":
+            return print_loops(self.plan)
         return print_graph(self.plan.step) if level == "graph" else print_plan(self.plan)
 
     def explain(self, earlier_collectives: int) -> str:

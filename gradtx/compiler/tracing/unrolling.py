@@ -15,7 +15,6 @@ from typing import NamedTuple, TypeAlias
 
 from gradtx.compiler.ir import nodes as kinds
 from gradtx.compiler.ir.nodes import Node, Part
-from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.ir.step import Family, StepGraph
 from gradtx.compiler.tracing.arithmetic import maximum
 from gradtx.core.axes import Axes
@@ -121,16 +120,7 @@ class _Unroller:
         args = tuple(self._at(arg, position) for arg in node.args)
         if args == node.args and not position:
             return node
-        match node:
-            case kinds.Elementwise(op=Op.WHERE):
-                return graph.where(*args)
-            case kinds.Elementwise(op=op) if op is not Op.COPY:
-                return graph.apply(op, *args)
-            case kinds.Cast():
-                return graph.cast(args[0], node.dtype)
-            case kinds.Bitcast():
-                return graph.bitcast(args[0], node.dtype)
-        return graph.add(replace(node, args=args, axes=axes))
+        return graph.rebuilt(replace(node, axes=axes), args)
 
     def _reduce(self, node: kinds.Reduce, position: Position) -> Node:
         domain, over, unrolled = node.domain, node.over, self.families[node.family].unrolled
