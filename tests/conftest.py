@@ -33,6 +33,7 @@ if not torch.cuda.is_available():
 
 # Eager steps are checked in Python, so this has the suite try both checks throughout.
 inspecting.NATIVE_FROM = 0
+inspecting.load_walker()  # Otherwise a test might change the compiler or the cache under the thread that builds it.
 
 with contextlib.suppress(ImportError):  # The CUDA tests do without it.
     import hypothesis

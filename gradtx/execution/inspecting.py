@@ -10,7 +10,7 @@ from torch import Tensor
 from gradtx.core.devices import traits
 from gradtx.core.tree import check_match
 from gradtx.execution.checks import Check, Finding, PythonCheck
-from gradtx.execution.native_check import NativeCheck, Walker, load_walker
+from gradtx.execution.native_check import NativeCheck, Walker, load_walker, start_loading
 from gradtx.tensors import memory
 from gradtx.tensors.parameters import ParameterSet, StepTensors, TrackedParam
 from gradtx.tensors.sharding import is_dtensor, local, on_mesh_device
@@ -18,6 +18,12 @@ from gradtx.torch_internals import sparse_parts
 
 # Building the native check takes seconds, once for each machine. Fewer tensors would never win them back.
 NATIVE_FROM = 64
+
+
+def expect(tensors: int) -> None:
+    """Say early that at least so many tensors will be inspected."""
+    if tensors >= NATIVE_FROM:
+        start_loading()
 
 
 class Inspector:
@@ -28,14 +34,20 @@ class Inspector:
     ) -> None:
         """Unless the step `is_in_place`, it writes only fresh tensors, so the others may share memory."""
         self.parameters, self._is_in_place = parameters, is_in_place
-        arguments = (
-            written,
-            len(parameters.tracked),
-            memory.address(memory.nowhere(parameters.device)) if _fits(parameters) else 0,
-        )
+        nowhere = memory.address(memory.nowhere(parameters.device)) if _fits(parameters) else 0
+        self._arguments = len(parameters.tracked), nowhere
         has_addresses = _fits(parameters) and all(traits(each).pointers == "addresses" for each in parameters.devices)
-        walker = load_walker() if may_compile and has_addresses and len(written) >= NATIVE_FROM else None
-        self.why_slow = walker if isinstance(walker, str) else None
+        self._wants_native = may_compile and has_addresses and len(written) >= NATIVE_FROM
+        # The first step does not wait for the native check to be built. The second does.
+        self._awaits_native = self._wants_native and not start_loading().done()
+        self._start_checking(written, self._wants_native and not self._awaits_native)
+
+    @property
+    def why_slow(self) -> str | None:
+        return walker if self._wants_native and isinstance(walker := load_walker(), str) else None
+
+    def _start_checking(self, written: Sequence[Tensor], natively: bool) -> None:
+        walker, arguments = load_walker() if natively else None, (written, *self._arguments)
         self._check: Check = NativeCheck(walker, *arguments) if isinstance(walker, Walker) else PythonCheck(*arguments)
         self._addresses = torch.frombuffer(self._check.addresses, dtype=torch.int64)
         self._odd_strides: set[int] = set()
@@ -48,6 +60,10 @@ class Inspector:
         # Tensors that shared memory may have moved apart.
         if finding == Finding.CHANGED or (finding == Finding.MOVED and was_guarded and self.parameters.fallback_reason):
             return None
+        if self._awaits_native and was_guarded:
+            self._start_checking(written, natively=True)
+            self._awaits_native = False
+            return self.inspect(written, grads)
         if self._is_in_place and (finding == Finding.MOVED or not was_guarded):
             spans, sharing = _find_sharing(written)
             if sharing and _fits(self.parameters):

@@ -7,10 +7,12 @@ and Python, and tested whenever it is loaded.
 import ctypes
 import functools
 import itertools
+import os
 import sys
 import sysconfig
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +88,26 @@ class NativeCheck(Check):
 
 
 @functools.cache
+def start_loading() -> Future[Walker | str]:
+    """A build takes seconds, so it runs in a thread, beside the making of the state and of the kernels."""
+    pool = ThreadPoolExecutor(1, "gradtx")
+    try:
+        return pool.submit(_load)
+    finally:
+        pool.shutdown(wait=False)
+
+
+if hasattr(os, "register_at_fork"):  # A forked process has no thread to finish a build.
+    os.register_at_fork(after_in_child=start_loading.cache_clear)
+
+
 @progress.showing("building the check of tensors")
 def load_walker() -> Walker | str:
     """The library, or why there is none."""
+    return start_loading().result()
+
+
+def _load() -> Walker | str:
     root = Path(torch.__file__).parent
     flags = [
         *["-O2", "-std=c++20", "-shared", "-fPIC", "-DNDEBUG"],
@@ -101,10 +120,9 @@ def load_walker() -> Walker | str:
         library = toolchain.build(Path(__file__).with_suffix(".cpp").read_text(), [flags], versions, ctypes.PyDLL)
     except toolchain.BuildError as error:
         return str(error)
-    with torch.inference_mode(False):
-        walker = Walker(library)
-        if not walker.fields or not _reads_tensors_right(walker):
-            return "it misread a test tensor"
+    walker = Walker(library)
+    if not walker.fields or not _reads_tensors_right(walker):
+        return "it misread a test tensor"
     if not library.is_kept:
         library.keep()
     return walker

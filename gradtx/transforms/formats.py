@@ -12,6 +12,7 @@ _LEAST_ELEMENTS = 4096
 _SHORTEST_ROW = 8  # Each row takes a scale of 4 bytes.
 _SHORTEST_VECTOR = 65536  # So that the biases and norms of any model keep float32.
 _ROOT_OFFSET = 0x3F800000 // 4 * 3  # So that the root of 1 is 1.
+_SIGN = -0x80000000
 # Noise keeps this far from 0 and 1, so that a number that was decoded, and is off by an ulp, gets its code back.
 _MARGIN = 2.0**-15
 
@@ -34,22 +35,19 @@ def _to_roots(block: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
     Nothing but zero becomes zero: a second moment that did, beside a first that did not, would blow the update up.
     """
     bits = block.float().view(torch.int32)
-    size = bits & 0x7FFFFFFF  # These bits order sizes as their values do, and put a NaN last.
-    scale = _root(size.amax())
+    root = ((bits & 0x7FFFFFFF) >> 2) + _ROOT_OFFSET  # These bits order sizes as their values do, and put a NaN last.
+    scale = root.amax().view(torch.float32)
     # The margin of the noise keeps the largest at 127.
-    level = (_root(size) * (_LEVELS / scale) + _fraction(noise)).int().clamp(min=1)
-    return torch.where(size == 0, 0, torch.where(bits < 0, -level, level)).to(torch.int8), {"scale": scale}
+    level = (root.view(torch.float32) * (_LEVELS / scale) + _fraction(noise)).clamp(min=1)
+    signed = (level.view(torch.int32) | (bits & _SIGN)).view(torch.float32)
+    return torch.where(block.float() != 0, signed.int(), 0).to(torch.int8), {"scale": scale}
 
 
 def _from_roots(codes: Tensor, *, scale: Tensor) -> Tensor:
     # In this order a block's largest element gives its scale back exactly.
     bits = (codes.float() * (1 / _LEVELS) * scale).view(torch.int32)
     size = ((bits & 0x7FFFFFFF) - _ROOT_OFFSET).clamp(min=0) << 2
-    return (size | (bits & -0x80000000)).view(torch.float32)
-
-
-def _root(size: Tensor) -> Tensor:
-    return ((size >> 2) + _ROOT_OFFSET).view(torch.float32)
+    return (size | (bits & _SIGN)).view(torch.float32)
 
 
 def is_large(shape: tuple[int, ...]) -> bool:
@@ -67,9 +65,10 @@ def _to_fixed_point(value: Tensor, *, noise: Tensor | None) -> Tensor:
     """For numbers from -1/2 to 1/2. Both ends have a code, or a weight could never creep past a tie."""
     if noise is None:  # In place, since this makes the state, of whole tensors.
         return (value * (2 * _LEVELS)).round_().nan_to_num_().clamp_(-_LEVELS, _LEVELS).to(torch.int8)
-    level = (value.float() * (2 * _LEVELS) + _fraction(noise)).floor()
-    level = torch.where(level < _LEVELS, level, _LEVELS)  # Unlike `clamp` it leaves no NaN, which no integer holds.
-    return level.clamp(min=-_LEVELS).to(torch.int8)
+    # These are the bits of 128 plus a fraction that keeps the margin. Above zero, a cast rounds down.
+    level = value.float() * (2 * _LEVELS) + ((noise.int() & 0xFFFC) | 0x43000002).view(torch.float32)
+    level = torch.where(level < 255, level, 255)  # Unlike `clamp` it leaves no NaN, which no integer holds.
+    return (level.clamp(min=1).int() - 128).to(torch.int8)
 
 
 def _from_fixed_point(codes: Tensor) -> Tensor:

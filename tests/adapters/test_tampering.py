@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -202,3 +203,13 @@ def test_a_checkpoint_loaded_under_inference_mode_trains(compile):
     with torch.inference_mode():
         resumed.opt.load_state_dict(saved_and_loaded(unbroken.opt.state_dict()))
     assert_same_bits(resumed.train([1]).snapshot(), unbroken.train([1]).snapshot())
+
+
+def test_only_the_second_step_waits_for_the_native_check(monkeypatch):
+    expected, walker, loading = warm(True, 3), native_check.load_walker(), Future()
+    monkeypatch.setattr(inspecting, "start_loading", lambda: loading)
+    monkeypatch.setattr(inspecting, "load_walker", lambda: loading.result(timeout=0))
+    run = warm(True, 1)
+    loading.set_result(walker)
+    assert_same_bits(run.train([1, 2]).snapshot(), expected.snapshot())
+    assert isinstance(run.opt._tracker.inspector._check, native_check.NativeCheck)

@@ -36,7 +36,7 @@ def test_each_level_shows_the_same_nodes():
 
 
 def test_level_that_does_not_exist_is_refused_or_explained():
-    with pytest.raises(ValueError, match=r"\['graph', 'plan', 'source'\], but is 'code'"):
+    with pytest.raises(ValueError, match=r"\['graph', 'plan', 'loops', 'source'\], but is 'code'"):
         Run(gx.sgd(0.1), 1.0).opt.explain("code")
     assert "no graph" in Run(gx.sgd(0.1), 1.0, False).opt.explain("graph")
 

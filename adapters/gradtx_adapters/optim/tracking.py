@@ -21,7 +21,7 @@ from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.transform import home_device
-from gradtx.execution.inspecting import Inspector, fallback_reason
+from gradtx.execution.inspecting import Inspector, expect, fallback_reason
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
 from gradtx.tensors.sharding import Shards, is_dtensor
 from gradtx_adapters.optim import groups as param_groups
@@ -162,6 +162,8 @@ class ParamTracker:
     def _take_snapshot(self, holdings: Holdings) -> None:
         earlier = self._snapshot.inspector.parameters.tracked if self._snapshot else ()
         grad_dtypes = {(member.name, member.param.dtype): member.grad_dtype for member in earlier}
+        if self._may_compile:
+            expect(len(self._ids))
         trained = self.make_state_fit(holdings, to_device=True)
         written = [each.param for each in trained]
 

@@ -10,7 +10,7 @@ from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.scheduling.loops import Nest
 
 _COLUMN = "(c0 + j0 + j)"
-_PREFETCH_DISTANCE = 512  # In elements.
+_PREFETCH_DISTANCE = 1024  # In elements.
 
 
 @dataclass

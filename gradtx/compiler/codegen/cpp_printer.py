@@ -207,8 +207,11 @@ class _NestPrinter:
             turn += ["if (RARELY(j + LANES > n)) {", "const ints is_inside = LANE_NUMBERS < n - j;"]
             turn += [f"{total}_term = select(is_inside, {total}_term, {neutral});" for total, _, _, neutral in taken]
             turn += ["}", *(f"{total} = {combine}({total}, {total}_term);" for total, combine, _, _ in taken)]
-        loop = ["for (int j = 0, k = 0; j < n; j += LANES, k++) {", *turn, "}"] if turn else []
-        return [*before, *loop, *after]
+        head = ["for (int j = 0, k = 0; j < n; j += LANES, k++) {"]
+        if nest.is_strip_unrolled:
+            head = ["#pragma GCC unroll 4", f"for (int j = 0, k = 0; j < {nest.strip}; j += LANES, k++) {{"]
+            head.append("if (k && RARELY(j >= n)) break;")
+        return [*before, *([*head, *turn, "}"] if turn else []), *after]
 
     def _for_each_element(self, node: Node) -> str:
         if node not in self._nest.arguments:

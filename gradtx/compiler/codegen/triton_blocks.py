@@ -23,9 +23,11 @@ def lanes(kernel: TileKernel) -> int:
     operands = [node for node in (*body.loads, *(target for target, _ in body.stores)) if columns & set(node.axes)]
     operands = [node for node in operands if not node.is_per_block]
     registers = sum(-(-node.dtype.itemsize // 4) for node in body.loads if node in operands) + 2 * len(body.reductions)
-    # With eight elements for each thread, 16-bit and 32-bit operands would be laid out differently over the threads,
-    # and would be shuffled through shared memory on every turn.
-    count = _MOST_LANES if len({node.dtype.itemsize for node in operands}) < 2 else _MOST_LANES // 2
+    # With eight elements for each thread, 32-bit operands would be laid out otherwise than narrower ones, and would be
+    # shuffled through shared memory on every turn.
+    # Rows that are not aligned would need too many registers for the addresses of eight bytes.
+    sizes = {max(1 if kernel.loop.rows else 2, node.dtype.itemsize) for node in operands}
+    count = _MOST_LANES if len(sizes) < 2 else _MOST_LANES // 2
     while count > THREADS and registers * count > _REGISTERS * THREADS:
         count //= 2
     return max(count, kernel.block_size)

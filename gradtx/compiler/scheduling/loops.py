@@ -16,9 +16,11 @@ from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.scheduling.simplifying import simplified
 from gradtx.compiler.scheduling.versions import Version, versions_of
 
-_STRIP = 64
+# Of the widest operand. Each strip prefetches as much as it uses, and larger bursts of prefetches stall the processor.
+_STRIP_BYTES, _SHORTEST_STRIP = 128, 32
+_MOST_UNROLLED = 256  # Operations.
 # Rough latencies, in cycles.
-_LONGEST_CHAIN = 50
+_LONGEST_CHAIN = 45
 _CYCLES = {Op.ADD: 3, Op.SUB: 3, Op.MUL: 3, Op.DIV: 12, Op.SQRT: 15}
 
 
@@ -50,6 +52,11 @@ class Nest:
     def body(self) -> Body:
         return self.version.body
 
+    @property
+    def is_strip_unrolled(self) -> bool:
+        """Then what a block keeps between its segments can stay in registers. It takes longer to build."""
+        return any(each.block_reductions for each in self.segments) and len(self.arguments) <= _MOST_UNROLLED
+
 
 _schedules = weakref.WeakKeyDictionary[TileKernel, list[Nest]]()
 
@@ -70,11 +77,13 @@ def _nest(kernel: TileKernel, version: Version, has_gradient: bool) -> Nest:
     values = [*body.loads, *arguments]
     varying = [node for node in values if columns & set(node.axes)]
     block_stores = [store for store in body.stores if store[0].is_per_block]
+    operands = [*(node for node in varying if node not in arguments), *(target for target, _ in body.stores)]
+    widest = max((node.dtype.itemsize for node in operands), default=4)
     return Nest(
         has_gradient,
         version,
         arguments,
-        strip=kernel.block_size or _STRIP,
+        strip=kernel.block_size or max(_SHORTEST_STRIP, _STRIP_BYTES // widest),
         for_tile=[node for node in values if not node.axes],
         for_row=[node for node in values if node.axes and not columns & set(node.axes)],
         segments=_segments(body, varying, arguments, body.by_block if kernel.block_size else set()),
