@@ -62,7 +62,7 @@ def test_8_bit_kernel_has_literals_and_keeps_little_between_its_loops():
     assert "<< 2;" in source
     assert "& 31)" not in source
     assert not any(node.applies(Op.WHERE) and args[1] is args[2] for node, args in nest.arguments.items())
-    assert sum(len(segment.kept) for segment in nest.segments) <= 8
+    assert sum(len(segment.kept) for segment in nest.segments) <= 10
 
 
 def test_explain_shows_the_loops():

@@ -35,7 +35,7 @@ class Numbers:
         suffix = "f" * (dtype == torch.float32)
         if math.isnan(value):
             return f'__builtin_nan{suffix}("")'
-        size = f"{abs(value)!r}{suffix}" if math.isfinite(value) else f"__builtin_inf{suffix}()"
+        size = f"{float(abs(value))!r}{suffix}" if math.isfinite(value) else f"__builtin_inf{suffix}()"
         return f"(-{size})" if math.copysign(1, value) < 0 else size
 
     def define(self, node: Node, expression: str) -> str:

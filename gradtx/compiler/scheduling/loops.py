@@ -20,7 +20,7 @@ from gradtx.compiler.scheduling.versions import Version, versions_of
 _STRIP_BYTES, _SHORTEST_STRIP = 128, 32
 _MOST_UNROLLED = 256  # Operations.
 # Rough latencies, in cycles.
-_LONGEST_CHAIN = 45
+_LONGEST_CHAIN = 50
 _CYCLES = {Op.ADD: 3, Op.SUB: 3, Op.MUL: 3, Op.DIV: 12, Op.SQRT: 15}
 
 
