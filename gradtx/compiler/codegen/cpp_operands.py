@@ -1,6 +1,6 @@
 """How a C++ kernel reaches one strip of a row: in place, or through a buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradtx.compiler.codegen.cpp_values import MEMORY
@@ -10,7 +10,7 @@ from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.scheduling.loops import Nest
 
 _COLUMN = "(c0 + j0 + j)"
-_PREFETCH_DISTANCE = 1024  # In elements.
+_PREFETCH_DISTANCE = 2048  # In elements.
 
 
 @dataclass
@@ -23,6 +23,7 @@ class _Row:
     column: str = _COLUMN  # The position of a column's run.
     stride: int = 1
     is_streamed: bool = False  # Whether it has every axis, so that each element is used once.
+    is_prefetched: bool = False
     loaded: set[int] = field(default_factory=set)  # Offsets in a run.
     stored: set[int] = field(default_factory=set)
 
@@ -35,7 +36,8 @@ class StripOperands:
     """A tile's columns start at `c0`. Of those, the strip has `n` from `j0` on, and `j` counts them."""
 
     def __init__(self, kernel: TileKernel, nest: Nest, address: Callable[[Node], str]) -> None:
-        loop, self._strip = kernel.loop, nest.strip
+        loop, self._strip, self._has_blocks = kernel.loop, nest.strip, bool(kernel.block_size)
+        self._is_unrolled = nest.is_strip_unrolled
         self._rows: dict[object, _Row] = {}
         loads, targets = [node for node in nest.body.loads if node.axes], [target for target, _ in nest.body.stores]
         for node in (*loads, *targets):
@@ -70,28 +72,39 @@ class StripOperands:
         return f"{row.name}_strip + j" if _is_in_place(row) else f"{row.name}_buffer[{node.part.offset}] + j"
 
     def before_tile(self) -> list[str]:
-        return [
-            f"alignas(64) {row.element} {row.name}_buffer[{row.stride}][{-(-self._strip // 16) * 16}] = {{}};"
-            for row in self._in_loops()
-        ]
+        lines = []
+        for row in self._in_loops():
+            length = -(-self._strip // 64) * 64 if self._has_blocks else 64 if _is_in_place(row) else self._strip
+            lines.append(f"alignas(64) {row.element} {row.name}_buffer[{row.stride}][{length}] = {{}};")
+        return lines
+
+    def prefetches(self, nodes: Iterable[Node]) -> list[str]:
+        """For one turn of a loop that uses these operands. Each row is prefetched by the first loop that asks."""
+        lines = []
+        for row in map(self._row, nodes):
+            if row.is_streamed and row.column == _COLUMN and not row.is_prefetched:
+                row.is_prefetched = True
+                once_for_a_line = f"if (j * sizeof *{row.name} % 64 == 0) " * self._is_unrolled
+                lines.append(f"{once_for_a_line}prefetch<LANES * {row.stride}>({row.name}_ahead + j * {row.stride});")
+        return lines
 
     def before_row(self) -> list[str]:
         return [f"const auto {row.name} = {row.start};" for row in self._rows.values()]
 
     def before_strip(self) -> list[str]:
+        # A strip that is no block ends with a whole vector, if it can. Then few elements go through buffers.
+        whole = "rest" if self._has_blocks else "rest < LANES ? rest : rest & -LANES"
+        lines, rest = [f"const int rest = least({self._strip}, width - j0);", f"n = {whole};"], []
         # Past the tile's last column comes its next row.
-        lines, rest = (
-            [f"const i64 ahead = {_PREFETCH_DISTANCE} + (j0 + {_PREFETCH_DISTANCE} < width ? 0 : skipped);"],
-            [],
-        )
+        lines.append(f"const i64 ahead = j0 + {_PREFETCH_DISTANCE} < width ? 0 : skipped;")
         for row in self._in_loops():
             buffer = f"{row.name}_buffer"
             if row.is_streamed and row.column == _COLUMN:
-                count = min(self._strip, _PREFETCH_DISTANCE) * row.stride
-                lines.append(f"prefetch<{count}, {int(bool(row.stored))}>({row.strip_start} + ahead * {row.stride});")
+                distance = f"ahead * {row.stride} + {_PREFETCH_DISTANCE}"
+                lines.append(f"const auto {row.name}_ahead = {row.strip_start} + {distance};")
             if _is_in_place(row):
                 lines.append(f"auto {row.name}_strip = {row.strip_start};")
-                rest.append(f"{row.name}_strip = copied({buffer}[0], {row.name}_strip, n);")
+                rest.append(f"{row.name}_strip = copy_in({buffer}[0], {row.name}_strip, n);")
             elif row.column != _COLUMN:
                 for offset in sorted(row.loaded):
                     element = f"{row.name}[{row.column} * {row.stride} + {offset}]"
@@ -104,7 +117,7 @@ class StripOperands:
         stored = [row for row in self._in_loops() if row.stored]
         joins = [f"join({row.strip_start}, {row.name}_buffer, n);" for row in stored if not _is_in_place(row)]
         return joins + _if_ragged(
-            [f"copied({row.strip_start}, {row.name}_strip, n);" for row in stored if _is_in_place(row)]
+            [f"copy_out({row.strip_start}, {row.name}_strip, n);" for row in stored if _is_in_place(row)]
         )
 
     def _in_loops(self) -> list[_Row]:

@@ -153,14 +153,13 @@ class _NestPrinter:
                     before_tile.append(declaration)
                     after_tile.append(f"{partials}[index] = {result};")
         strip = [
-            f"const int n = least({nest.strip}, width - j0);",
             *operands.before_strip(),
             *(line for segment in nest.segments for line in self._segment(segment)),
             *(f"{operands.number(to)} = first_lane({values.name(value)});" for to, value in nest.block_stores),
             *operands.after_strip(),
         ]
         row = [*operands.before_row(), *self._once(nest.for_row), *before_row]
-        row += [f"for (int j0 = 0; j0 < width; j0 += {nest.strip}) {{", *strip, "}", *after_row]
+        row += ["for (int j0 = 0, n; j0 < width; j0 += n) {", *strip, "}", *after_row]
         matrix = [*before_matrix, "for (i64 r = r0; r < r1; r++) {", *row, "}"]
         tile = [*self._once(nest.for_tile), *operands.before_tile(), *before_tile]
         return [*tile, "for (i64 b = b0; b < b1; b++) {", *matrix, "}", *after_tile]
@@ -183,7 +182,9 @@ class _NestPrinter:
             f"{values.type(node.dtype)} {values.name(node)}_kept[({nest.strip} + LANES - 1) / LANES];"
             for node in segment.kept
         ]
-        turn = [values.define(node, f"{values.name(node)}_kept[k]") for node in segment.restored]
+        loads = [node for node in segment.values if node not in nest.arguments]
+        turn = operands.prefetches([*loads, *(target for target, _ in segment.stores)])
+        turn += [values.define(node, f"{values.name(node)}_kept[k]") for node in segment.restored]
         turn += [values.define(node, self._for_each_element(node)) for node in segment.values]
         turn += [f"{values.name(node)}_kept[k] = {values.name(node)};" for node in segment.kept]
         turn += [f"store({operands.vector(target)}, {values.name(value)});" for target, value in segment.stores]

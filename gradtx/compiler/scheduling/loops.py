@@ -16,8 +16,8 @@ from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.scheduling.simplifying import simplified
 from gradtx.compiler.scheduling.versions import Version, versions_of
 
-# Of the widest operand. Each strip prefetches as much as it uses, and larger bursts of prefetches stall the processor.
-_STRIP_BYTES, _SHORTEST_STRIP = 128, 32
+# A strip is short if it passes through arrays, so that those stay in the first cache and memory is never idle for long.
+_LONG_STRIP, _SHORT_STRIP, _GATHERED_STRIP = 512, 64, 32
 _MOST_UNROLLED = 256  # Operations.
 # Rough latencies, in cycles.
 _LONGEST_CHAIN = 50
@@ -78,15 +78,17 @@ def _nest(kernel: TileKernel, version: Version, has_gradient: bool) -> Nest:
     varying = [node for node in values if columns & set(node.axes)]
     block_stores = [store for store in body.stores if store[0].is_per_block]
     operands = [*(node for node in varying if node not in arguments), *(target for target, _ in body.stores)]
-    widest = max((node.dtype.itemsize for node in operands), default=4)
+    segments = _segments(body, varying, arguments, body.by_block if kernel.block_size else set())
+    is_gathered = any(node.part.stride > 1 or node.is_per_block or not columns <= set(node.axes) for node in operands)
+    strip = _GATHERED_STRIP if is_gathered else _SHORT_STRIP if len(segments) > 1 else _LONG_STRIP
     return Nest(
         has_gradient,
         version,
         arguments,
-        strip=kernel.block_size or max(_SHORTEST_STRIP, _STRIP_BYTES // widest),
+        strip=kernel.block_size or strip,
         for_tile=[node for node in values if not node.axes],
         for_row=[node for node in values if node.axes and not columns & set(node.axes)],
-        segments=_segments(body, varying, arguments, body.by_block if kernel.block_size else set()),
+        segments=segments,
         block_stores=block_stores,
     )
 
