@@ -94,6 +94,12 @@ def local_shard(dtensor: Any) -> Tensor:
     return shard
 
 
+def with_shard(dtensor: Any, shard: Tensor) -> Tensor:
+    """A DTensor like this one that holds `shard` itself."""
+    made: Tensor = type(dtensor)(shard, shard_spec(dtensor), requires_grad=False)
+    return made
+
+
 def shard_spec(dtensor: Any) -> object:
     """A DTensor's mesh, placements and shape, as one object."""
     return _attribute(dtensor, "_spec")

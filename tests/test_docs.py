@@ -4,7 +4,6 @@ import doctest
 import importlib
 import inspect
 import multiprocessing
-import pkgutil
 import re
 import subprocess
 import sys
@@ -75,11 +74,15 @@ class ByValue(doctest.OutputChecker):
 
 
 def test_docstring_examples_give_what_they_show():
+    # These import a package that pins an older torch, or that changes torch.
+    left_out = {"olmo_core", "axolotl", "torchtitan"}
     found = [
-        each.name
+        ".".join([package.__name__, *path.relative_to(package.__path__[0]).with_suffix("").parts]).removesuffix(
+            ".__init__"
+        )
         for package in (gx, gradtx_adapters)
-        for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-        if not each.name.endswith("olmo_core")  # It needs a package that pins an older torch.
+        for path in sorted(Path(package.__path__[0]).rglob("*.py"))
+        if not left_out & {path.stem, path.parent.name}
     ]
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner(ByValue(), verbose=False)
     modules = map(importlib.import_module, found)
@@ -91,7 +94,9 @@ def test_docstring_examples_give_what_they_show():
 
 
 def test_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE))
+    page = (ROOT / "docs/reference/api.md").read_text()
+    listed = set(re.findall(r"^::: (.*)", page, re.MULTILINE))
+    listed |= {f"gradtx_adapters.{name}" for name in re.findall(r"`(\w+)`", page.partition("## Adapters")[2])}
     modules = gx, gx.schedules, gradtx.testing, gradtx_adapters
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     assert public - listed == {"gradtx.Optimizer", "gradtx.schedules"}  # The first is that of gradtx_adapters.

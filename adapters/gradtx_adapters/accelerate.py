@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from gradtx.core.limits import check_count
+from gradtx_adapters.deepspeed import Attachment
 from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require
 from gradtx_adapters.optim.optimizer import Optimizer
 
@@ -43,6 +44,9 @@ def attach(
     inner = require(optimizer)
     if inner is optimizer:
         raise TypeError("attach takes the optimizer that accelerator.prepare returned, not the one that it was given.")
+    if engine := getattr(accelerator.deepspeed_engine_wrapped, "engine", None):  # It steps inside `backward`.
+        Attachment.of(engine, prefix, patience).logs["accelerate"] = log_every, accelerator.log
+        return inner
     glue = Glue(inner, accelerator.unwrap_model(model).named_parameters(), prefix, patience)
     glue.check_accumulation(accelerator.gradient_accumulation_steps)
     step = _Step(accelerator, glue, optimizer.step, log_every)

@@ -1,7 +1,7 @@
 """Ready-made optimizers that take their originals' arguments, for configs and `optimizer_cls_and_kwargs`.
 
-Further keywords go to `Optimizer`. Arguments that only choose an original's implementation, such as `foreach`, are
-accepted and have no effect.
+Any argument may be text. Further keywords go to `Optimizer`. Arguments that only choose an original's implementation,
+such as `foreach`, are accepted and have no effect.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from gradtx.core.engine import Step, StepHooks
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.numerics import wide_scalar
 from gradtx.transforms.scaling import ascend
+from gradtx_adapters.class_making import optimizer_class, reads_text
 from gradtx_adapters.optim import groups
 from gradtx_adapters.optim.optimizer import Optimizer
 
@@ -37,6 +38,7 @@ class AdamW(Optimizer):
     which leave the weight decay out.
     """
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,
@@ -67,19 +69,17 @@ class AdamW(Optimizer):
         super().__init__(params, tx, **options)
 
 
-class MuonWithAdamW(Optimizer):
+class MuonWithAdamW(optimizer_class(gx.muon_with_adamw)):  # type: ignore[misc]
     """`gradtx.muon_with_adamw` as a class. It takes the model, not its parameters, to tell its layers apart."""
 
     def __init__(self, model: torch.nn.Module, lr: Scalar = 1e-3, weight_decay: float = 0.1, **options: Any) -> None:
-        for_optimizer = ("compile", "kahan", "replica_group", "shard_group", "in_backward", "strict_loading")
-        own = {key: options.pop(key) for key in for_optimizer if key in options}
-        tx = gx.muon_with_adamw(model, lr, weight_decay, **options)
-        super().__init__(model.named_parameters(), tx, **own)
+        super().__init__(model, lr, weight_decay, **options)
 
 
 class Lion(Optimizer):
     """OLMo's `LionW`. `record_update_metrics` reports `update_cos_sim`."""
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,
@@ -100,6 +100,7 @@ class Lion(Optimizer):
 class StableAdamW(Optimizer):
     """ModernBERT's and optimi's `StableAdamW`."""
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,
@@ -131,6 +132,7 @@ class StableAdamW(Optimizer):
 class Adafactor(Optimizer):
     """The `Adafactor` of `transformers`."""
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,
@@ -212,6 +214,7 @@ def _guarded(rule: gx.Transform, window: int, sigma: float) -> gx.Transform:
 class SkipStepAdamW(_SkipStepOptimizer):
     """OLMo-core's `SkipStepAdamW`. `dtype` is that of the moments."""
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,
@@ -236,6 +239,7 @@ class SkipStepAdamW(_SkipStepOptimizer):
 class SkipStepLion(_SkipStepOptimizer):
     """OLMo-core's `SkipStepLion`."""
 
+    @reads_text
     def __init__(
         self,
         params: ParamsT,

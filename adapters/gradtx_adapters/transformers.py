@@ -9,25 +9,66 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from transformers import Trainer, TrainerCallback
 
+from gradtx.config.reading import Config, from_config
+from gradtx.core import Transform
+from gradtx.core.messages import brief
+from gradtx_adapters.deepspeed import Attachment
 from gradtx_adapters.glue import PATIENCE, PREFIX, Glue, require, unwrap
+from gradtx_adapters.optim.optimizer import Optimizer
 from gradtx_adapters.optim.swapping import TRAIN_WEIGHTS
 
 __all__ = ["attach"]
 
 
-def attach(trainer: Trainer, *, prefix: str = PREFIX, patience: int = PATIENCE) -> None:
+def attach(
+    trainer: Trainer,
+    tx: Transform | Config | None = None,
+    *,
+    prefix: str = PREFIX,
+    patience: int = PATIENCE,
+    **options: Any,
+) -> None:
     """Give the trainer's gradtx optimizer each step's loss and the parameters' names, and log its metrics.
 
     If the chain has evaluation weights, those are what `save_model` and every checkpoint save as the model.
 
     Args:
-        trainer: It has, or will create, a gradtx optimizer.
+        trainer: Unless `tx` is given, it has, or will create, a gradtx optimizer.
+        tx: A chain, or a config of it, to take the place of the optimizer that the trainer creates. It gets that
+            optimizer's param groups, so the trainer's learning rates and weight decay replace the chain's.
         prefix: Goes before each metric's name.
         patience: Warn after this many skipped steps in a row.
+        **options: For the `Optimizer` that runs `tx`.
     """
+    if tx is not None:
+        _replace_optimizer(trainer, tx if isinstance(tx, Transform) else from_config(tx, model=trainer.model), options)
+    elif options:
+        raise TypeError(f"attach got {brief(list(options))}, which are options for a tx, but it got no tx.")
     if not any(isinstance(callback, _Callback) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(_Callback(trainer, prefix, patience))
         _save_evaluation_weights(trainer)
+
+
+def _replace_optimizer(trainer: Any, tx: Transform, options: dict[str, Any]) -> None:
+    """The trainer's own optimizer is built first, since subclasses of Trainer group parameters in their own ways."""
+    if unwrap(trainer.optimizer):
+        raise ValueError("attach got a tx, but the trainer has a gradtx optimizer already. Leave one of them out.")
+    create_optimizer = trainer.create_optimizer
+
+    def create_chain(*args: Any, **kwargs: Any) -> Any:
+        create_optimizer(*args, **kwargs)
+        if not unwrap(trainer.optimizer):
+            names = {param: name for name, param in trainer.model.named_parameters()}
+            groups = [
+                {"params": [(names[param], param) for param in group["params"]]}
+                | {key: group[key] for key in ("lr", "weight_decay") if key in group}
+                for group in trainer.optimizer.param_groups
+                if group["params"]
+            ]
+            trainer.optimizer = Optimizer(groups, tx, **options)
+        return trainer.optimizer
+
+    trainer.create_optimizer = create_chain
 
 
 def _save_evaluation_weights(trainer: Any) -> None:
@@ -103,15 +144,20 @@ class _Callback(TrainerCallback):
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         self.on_train_end()
-        optimizer = require(self.trainer.optimizer)
-        self.glue = Glue(optimizer, self.trainer.model.named_parameters(), self.prefix, self.patience)
-        self.glue.follow_load([self.trainer.lr_scheduler])
-        self.glue.check_accumulation(args.gradient_accumulation_steps)
-        if args.max_grad_norm:
-            self.glue.warn_of_clipping("Set max_grad_norm=0 in the TrainingArguments")
+        trainer, optimizer = self.trainer, require(self.trainer.optimizer)
+        if trainer.is_deepspeed_enabled:  # The engine gets the losses, clips and steps, all inside `backward`.
+            self.glue = Attachment.of(trainer.model_wrapped, self.prefix, self.patience).glue
+        else:
+            self.glue = Glue(optimizer, trainer.model.named_parameters(), self.prefix, self.patience)
+            self.glue.check_accumulation(args.gradient_accumulation_steps)
+            if args.max_grad_norm:
+                self.glue.warn_of_clipping("Set max_grad_norm=0 in the TrainingArguments")
+        self.glue.follow_load([trainer.lr_scheduler])
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         assert self.glue is not None
+        if self.trainer.is_deepspeed_enabled:
+            self.losses.clear()
         self.glue.give_loss(self.losses, are_shares=True)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

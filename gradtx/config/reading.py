@@ -1,6 +1,8 @@
 """Builds a chain from a config. Each argument is read as its annotation says, or else as its default suggests."""
 
 import inspect
+import os
+import re
 import types
 import typing
 from collections import abc
@@ -10,12 +12,12 @@ from typing import Any, Literal, TypeAlias, Union
 import torch
 from torch import Tensor, nn
 
-from gradtx.config import values
+from gradtx.config import files, values
 from gradtx.config.registry import NAMED
 from gradtx.core import Hyperparameter, Schedule, Transform, chain
 from gradtx.core.messages import brief, nearest, shortened
 
-Config: TypeAlias = str | Mapping[str, Any] | Sequence[Any]
+Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
 
 SCHEDULES = "schedules."
 _SIMPLE: dict[object, tuple[Callable[[object], Any], str]] = {
@@ -45,13 +47,29 @@ def from_config(config: Config, *, model: nn.Module | None = None) -> Transform:
 
     Args:
         config: Arguments are a mapping, or the value of the first one. A transform or a schedule inside them is
-            written in the same way. A function is the name under which it was registered.
+            written in the same way. A function is the name under which it was registered. The config may also
+            be the path of a `.yaml`, `.yml` or `.json` file that holds it.
         model: For stages that take one, such as `muon_with_adamw`.
 
     >>> gx.from_config(["skip_nonfinite", {"adamw": {"lr": "3e-4", "betas": [0.9, 0.95]}}])
     chain(skip_nonfinite(), adamw(lr=0.0003, betas=(0.9, 0.95)))
     """
+    is_file_name = isinstance(config, str) and config.lower().endswith(files.SUFFIXES) and config not in NAMED
+    if isinstance(config, str | os.PathLike) and (is_file_name or not isinstance(config, str)):
+        return _Reader(model).transform(values.plain(files.load(config)), os.fspath(config))
     return _Reader(model).transform(values.plain(config), "config")
+
+
+def read_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for `function` that may come from a command line. Text and mappings are read as in a config."""
+    parameters, read = parameters_of(function)[0], dict(given)
+    for name in (name for name in given if name in parameters):
+        value = given[name]
+        if isinstance(value, str) and (listed := re.fullmatch(r"\s*[(\[](.*?),?\s*[)\]]\s*", value[:10_000])):
+            value = listed[1].split(",")
+        if any(isinstance(each, str | Mapping) for each in (value if values.is_list(value) else [value])):
+            read[name] = _Reader(None).value(values.plain(value), parameters[name].annotation, name)
+    return read
 
 
 class _Reader:
@@ -111,7 +129,7 @@ class _Reader:
         for name, value in given.items():
             if not isinstance(name, str) or (name not in named and others is None):
                 raise ValueError(f"{path} has no argument {brief(name)}. {nearest(name, named)}")
-            keywords[name] = self._value(value, named[name].annotation if name in named else others, f"{path}.{name}")
+            keywords[name] = self.value(value, named[name].annotation if name in named else others, f"{path}.{name}")
         positional: list[Any] = []
         has_list = any(each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY) for each in parameters.values())
         for name, each in parameters.items():
@@ -123,7 +141,7 @@ class _Reader:
                 positional.append(keywords.pop(name, each.default))
         return positional, keywords
 
-    def _value(self, value: Any, kind: Any, path: str) -> Any:
+    def value(self, value: Any, kind: Any, path: str) -> Any:
         origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
         if origin in (Union, types.UnionType):
             return self._either(value, inner, path)
@@ -141,7 +159,7 @@ class _Reader:
             return self._list(value, origin, inner, path)
         if origin in (dict, abc.Mapping):
             return {
-                key: self._value(each, (inner or [Any])[-1], f"{path}.{shortened(key, 80)}")
+                key: self.value(each, (inner or [Any])[-1], f"{path}.{shortened(key, 80)}")
                 for key, each in _pairs(value, path)
             }
         if origin is abc.Callable:
@@ -164,7 +182,7 @@ class _Reader:
         mismatches = []
         for kind in sorted((each for each in kinds if each is not types.NoneType), key=lambda each: each is str):
             try:
-                return self._value(value, kind, path)
+                return self.value(value, kind, path)
             except _Mismatch as mismatch:
                 mismatches.append(mismatch)
         if (deepest := max(mismatches, key=lambda each: len(each.path))).path != path:
@@ -172,7 +190,7 @@ class _Reader:
         raise _Mismatch(path, value, *(kind for each in mismatches for kind in each.kinds))
 
     def _list(self, value: Any, origin: Any, inner: tuple[Any, ...], path: str) -> Any:
-        if origin is abc.Iterable and inner == (str,) and isinstance(value, str) and "," not in value:
+        if origin in (abc.Iterable, abc.Sequence) and inner == (str,) and isinstance(value, str) and "," not in value:
             return value
         if not isinstance(value, list):
             raise _Mismatch(path, value, "a list")
@@ -180,7 +198,7 @@ class _Reader:
         if is_fixed and len(value) != len(inner):
             raise _Mismatch(path, value, f"a list of {len(inner)}")
         kinds = inner if is_fixed else [(inner or [Any])[0]] * len(value)
-        items = [self._value(*pair, f"{path}[{at}]") for at, pair in enumerate(zip(value, kinds, strict=True))]
+        items = [self.value(*pair, f"{path}[{at}]") for at, pair in enumerate(zip(value, kinds, strict=True))]
         return items if origin is list else tuple(items)
 
     def _unannotated(self, value: Any, path: str) -> Any:

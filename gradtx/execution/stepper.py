@@ -82,6 +82,7 @@ class Stepper:
             with self.changing("a step"):
                 self.metrics = Metrics(positions, write())
                 picked.put_back()
+                tensors.write_wrapped()
                 self.collectives.end_step()
                 on_write()
         return self.metrics

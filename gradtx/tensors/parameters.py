@@ -17,6 +17,7 @@ from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
 from gradtx.tensors.memory import Strides, contiguous_strides, plain
 from gradtx.tensors.sharding import Shards
+from gradtx.tensors.subclasses import Unwrapping
 
 
 class TensorSpec(NamedTuple):
@@ -203,3 +204,17 @@ class StepTensors(NamedTuple):
     # Takes pairs of positions, of a tensor and of a flag, and tells autograd that those with a set flag change.
     bump_versions: Callable[[Tensor], None]
     sparse: tuple[int, ...] = ()  # The positions of gradients that are still sparse, by rows, and so have no address.
+    # The parameters of a subclass, by position. Plain tensors stand for them in `written`.
+    wrapped: Sequence[tuple[int, Tensor, Unwrapping]] = ()
+
+    def params(self, count: int) -> list[Tensor]:
+        """The tracked parameters, as the user has them."""
+        params = list(self.written[:count])
+        for position, param, _ in self.wrapped:
+            params[position] = param
+        return params
+
+    def write_wrapped(self) -> None:
+        for position, param, unwrapping in self.wrapped:
+            if self.grads[position] is not None:
+                unwrapping.write(param, self.written[position])

@@ -1,4 +1,4 @@
-"""The real DeepSpeed, with no glue, on two gloo ranks."""
+"""The real DeepSpeed on two gloo ranks: alone, under accelerate and under Trainer."""
 
 import sys
 

@@ -1,9 +1,17 @@
 """Trainer, accelerate and Lightning, for real, with a tiny model."""
 
+import ast
 import copy
+import importlib
 import math
+import pkgutil
 import re
+import runpy
+import shlex
+import sys
+import types
 import warnings
+from pathlib import Path
 
 import accelerate
 import lightning
@@ -12,6 +20,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+import yaml
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -413,3 +422,126 @@ def test_trainer_zeroing_the_chains_decay_is_warned_of(tmp_path):
         hf_trainer(tmp_path, weight_decay=0.0).create_optimizer()
     with warnings.catch_warnings(action="error"):
         hf_trainer(tmp_path).create_optimizer()
+
+
+def test_a_chain_takes_the_place_of_trainers_optimizer_with_its_groups_and_resumes(tmp_path):
+    def made():
+        options = {"learning_rate": 0.02, "weight_decay": 0.3, "max_grad_norm": 0, "save_steps": 2, "max_steps": 4}
+        args = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, report_to=[], **options)
+        trainer = OrderedTrainer(Model(), args, train_dataset=samples())
+        config = ["skip_on_spike", {"partition": {"branches": {"*.weight": "muon"}, "default": "lion"}}]
+        gradtx_adapters.transformers.attach(trainer, config, compile=False)
+        return trainer
+
+    (unbroken := made()).train()
+    (resumed := made()).train(str(tmp_path / "checkpoint-2"))
+    assert_same_bits(resumed.model.state_dict(), unbroken.model.state_dict())
+    groups = [
+        (each["param_names"], each["initial_lr"], each["weight_decay"]) for each in resumed.optimizer.param_groups
+    ]
+    assert groups == [(["layer.weight"], 0.02, 0.3), (["layer.bias"], 0.02, 0.0)]
+
+
+def test_qlora_trains_in_trainer_as_with_torchs_adamw(tmp_path):
+    import peft
+
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    data = [{"input_ids": torch.arange(8) + at % 3, "labels": torch.arange(8) + at % 3} for at in range(16)]
+
+    def trained(make):
+        torch.manual_seed(0)
+        quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "base", quantization_config=quantization, device_map="cpu"
+        )
+        model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+        options = {"max_steps": 8, "max_grad_norm": 0, "logging_steps": 1, "per_device_train_batch_size": 2}
+        args = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, report_to=[], **options)
+        trainer = OrderedTrainer(model, args, train_dataset=data, optimizers=(opt := make(model), None))
+        if isinstance(opt, gx.Optimizer):
+            gradtx_adapters.transformers.attach(trainer)
+        trainer.train()
+        assert torch.uint8 in {param.dtype for param in opt.param_groups[0]["params"]}
+        return {name: param.data for name, param in model.named_parameters()}, trainer.state.log_history, opt
+
+    tx = gx.chain(gx.skip_on_spike(), gx.adamw(0.01, eps=1e-4))
+    got, logs, opt = trained(lambda model: gx.Optimizer(model.named_parameters(), tx, compile=True))
+    assert logs[7]["loss"] < logs[0]["loss"] - 0.05
+    assert opt.explain().startswith("Compiled")
+    assert_close(got, trained(lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4))[0], atol=1e-4)
+
+
+def lines_of_the_page(start):
+    page = (Path(__file__).parents[2] / "docs/guides/frameworks.md").read_text()
+    lines = [line for line in page.splitlines() if line.startswith(start)]
+    assert lines
+    return lines
+
+
+@pytest.fixture
+def chain_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("chain.yaml").write_text("- skip_on_spike: {watch: [grad_norm]}\n- lion\n")
+
+
+def assert_trains(make):
+    model = Model()
+    opt = make(model.parameters())
+    model(**samples()[0])["loss"].backward()
+    for _ in range(2):  # SOAP's first step only finds a basis.
+        opt.step()
+    assert isinstance(opt, gx.Optimizer)
+    assert opt.param_groups[0]["lr"] == 0.5
+    assert not torch.equal(model.layer.weight, Model().layer.weight)
+
+
+@pytest.mark.usefixtures("chain_file", "planned")
+@pytest.mark.parametrize("line", lines_of_the_page("optim.optimizer_impl"))
+def test_verls_line_leads_to_a_call_that_trains(line):
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    given = {each.key_or_group[6:]: each.value() for each in OverridesParser.create().parse_overrides(line.split())}
+    kind = getattr(importlib.import_module(given["optimizer_impl"]), given["optimizer"])
+    assert_trains(lambda params: kind(params, lr=0.5, weight_decay=0.01, **given["override_optimizer_config"]))
+
+
+@pytest.mark.usefixtures("chain_file", "planned")
+@pytest.mark.parametrize("line", lines_of_the_page("--optimizer_type"))
+def test_line_of_sd_scripts_leads_to_a_call_that_trains(line):
+    _, name, _, *arguments = shlex.split(line)
+    keywords = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in arguments)}
+    assert_trains(lambda params: pkgutil.resolve_name(name)([{"params": list(params)}], lr=0.5, **keywords))
+
+
+def plain_trainer(**keywords):
+    args = transformers.TrainingArguments(
+        "out", max_steps=2, max_grad_norm=0, use_cpu=True, logging_steps=1, report_to=[]
+    )
+    return transformers.Trainer(Model(), args, train_dataset=samples(), **keywords)
+
+
+@pytest.mark.usefixtures("chain_file", "planned")
+def test_axolotls_lines_attach_the_chain(monkeypatch):
+    monkeypatch.setitem(sys.modules, "axolotl.integrations.base", types.SimpleNamespace(BasePlugin=object))
+    config = yaml.safe_load("\n".join(lines_of_the_page(("plugins:", "gradtx:"))))
+    plugin, trainer = pkgutil.resolve_name(config.pop("plugins")[0])(), plain_trainer()
+    plugin.post_trainer_create(pkgutil.resolve_name(plugin.get_input_args())(**config), trainer)
+    trainer.train()
+    assert "optim/grad_norm_z_score" in trainer.state.log_history[0]
+
+
+@pytest.mark.usefixtures("chain_file", "planned")
+def test_llama_factorys_line_attaches_the_chain(monkeypatch):
+    def run_exp(callbacks):
+        assert sys.argv[1:] == ["train.yaml"]
+        trainers.append(plain_trainer(callbacks=callbacks))
+        trainers[0].train()
+
+    trainers, (_, _, *command) = [], lines_of_the_page("python -m")[0].split()
+    monkeypatch.setitem(sys.modules, "llamafactory.train.tuner", types.SimpleNamespace(run_exp=run_exp))
+    monkeypatch.setattr(sys, "argv", command)
+    runpy.run_module(command[0], run_name="__main__")
+    assert "optim/grad_norm_z_score" in trainers[0].state.log_history[0]

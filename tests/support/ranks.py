@@ -452,3 +452,29 @@ def pure_chain_on_dtensors():
     plain = random_tree(0, shapes={"w": (5, 3), "b": (4,)})
     params = {name: distribute_tensor(param, mesh, [Shard(0)]) for name, param in plain.items()}
     assert_close(whole(tx(tx.init(params), params, params)), tx(tx.init(plain), plain, plain))
+
+
+@scenario(2)
+def float8_training_follows_torchs_adamw():
+    from torchao import float8
+
+    def trained(make):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16))
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        fully_shard(float8.convert_to_float8_training(net, config=config), mesh=init_device_mesh("cpu", (2,)))
+        assert type(net[0].weight.to_local()) is not torch.Tensor
+        opt = make(net)
+        for step in range(6):
+            opt.zero_grad()
+            net(random_tree(step + 9 * dist.get_rank(), shapes={"x": (16, 16)})["x"]).square().mean().backward()
+            opt.step()
+            float8.precompute_float8_dynamic_scale_for_fsdp(net)
+            if step == 2:
+                dcp_state.set_optimizer_state_dict(net, opt, dcp_state.get_optimizer_state_dict(net, opt))
+        return [param.to_local() + 0 for param in net.parameters()], opt
+
+    got, opt = trained(lambda net: gx.Optimizer(net.named_parameters(), gx.adamw(0.01), compile=True))
+    assert_close(got, trained(lambda net: torch.optim.AdamW(net.parameters(), 0.01))[0])
+    assert opt.explain().startswith("Compiled with C++")
+    assert all(unwrapping.attribute for _, _, unwrapping in opt._tracker.read(opt._holdings)[1].wrapped)

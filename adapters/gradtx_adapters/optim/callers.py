@@ -16,28 +16,34 @@ from gradtx.torch_internals import has_scaled
 class Flattening(NamedTuple):
     """How DeepSpeed steps its flat copies of the param groups."""
 
-    calls: int  # Of `step()`, in one of its own steps.
+    count: int  # Of flat tensors.
     is_sharded: bool
 
 
-# Where each of its wrappers lists the flat tensors, with whether each has a call, and whether it is a shard.
+# Where each of its wrappers lists the flat tensors, with whether each is a shard.
 _FLAT_TENSORS = {
-    "single_partition_of_fp32_groups": (True, True),  # ZeRO 1 and 2
-    "fp32_partitioned_groups_flat": (True, True),  # ZeRO 3
-    "fp32_groups_flat_partition": (False, True),  # BF16_Optimizer
-    "fp32_groups_flat": (False, False),  # FP16_Optimizer
+    "single_partition_of_fp32_groups": True,  # ZeRO 1 and 2
+    "fp32_partitioned_groups_flat": True,  # ZeRO 3
+    "fp32_groups_flat_partition": True,  # BF16_Optimizer
+    "fp32_groups_flat": False,  # FP16_Optimizer
 }
+
+
+def flattening_of(wrapper: object) -> Flattening | None:
+    attributes = getattr(wrapper, "__dict__", {})
+    found = (
+        Flattening(len(flat), sharded) for name, sharded in _FLAT_TENSORS.items() if (flat := attributes.get(name))
+    )
+    return next(found, None)
 
 
 def deepspeed_flattening() -> Flattening | None:
     """None unless one of DeepSpeed's wrappers is calling."""
     frame = inspect.currentframe() if "deepspeed" in sys.modules else None
     while frame:
-        if str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime."):
-            attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
-            for name, (has_calls, is_sharded) in _FLAT_TENSORS.items():
-                if flat := attributes.get(name):
-                    return Flattening(len(flat) if has_calls else 1, is_sharded)
+        is_theirs = str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime.")
+        if is_theirs and (flattening := flattening_of(frame.f_locals.get("self"))):
+            return flattening
         frame = frame.f_back
     return None
 
@@ -61,6 +67,17 @@ def is_being_prepared() -> bool:
 
 def is_for_distributed_checkpoint() -> bool:
     return any(_frames_of("torch.distributed.checkpoint.state_dict"))
+
+
+def reader_of_distributed_checkpoint() -> Any:
+    """That of a `dcp.load` that is calling, or None."""
+    frames = _frames_of("torch.distributed.checkpoint.state_dict_loader")
+    return next((frame.f_locals.get("storage_reader") for frame in frames), None)
+
+
+def calling_trainer() -> Any:
+    """The Hugging Face `Trainer` that is calling. It does not tell its callbacks."""
+    return next(frame.f_locals["self"] for frame in _frames_of("transformers.trainer") if "self" in frame.f_locals)
 
 
 def is_built_by_trainer() -> bool:

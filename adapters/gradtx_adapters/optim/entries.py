@@ -17,10 +17,11 @@ from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.reporting import initial_counts
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
-from gradtx.core.tree import as_real
+from gradtx.core.tree import as_real, check_parameter
 from gradtx.tensors.memory import is_lazy, require_memory
 from gradtx.tensors.parameters import can_stay_with_owner
 from gradtx.tensors.sharding import Shards, is_dtensor, local, whole
+from gradtx.tensors.subclasses import unwrapped
 
 OWNER = "gradtx_owner"  # In the state of a parameter whose preconditioners lie with one rank. See `owners.py`.
 
@@ -62,8 +63,9 @@ class EntryMaker:
 
     def fresh(self, name: str, route: Route, param: Tensor) -> Entries:
         """The initial state."""
+        check_parameter(name, param)
         require_memory(param, f"The parameter {name!r}")
-        real, stages = as_real(param.detach()), self._resolved.stages_on(route)
+        real, stages = as_real(unwrapped(param.detach())), self._resolved.stages_on(route)
         needless = self._added_rounding if sum(placed.stage.rounds_weights for placed in stages) > 1 else None
         made = []
         for placed in stages:
@@ -156,7 +158,7 @@ def as_entry(value: Any, own: KeptEntry) -> Any:
 
 def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: torch.device) -> Tensor:
     """`entry` in its spec's dtype, and sharded like the parameter. It is copied only if something differs."""
-    shards = Shards.of(name, param)
+    entry, shards = unwrapped(entry), Shards.of(name, param)
     if spec.is_per_block and shards and shards.cuts_rows:  # Each rank has blocks of its own.
         return _writable(entry.to(device, spec.dtype))
     if own := shards and shards.of_entry(spec.dims, entry.shape):
@@ -184,7 +186,7 @@ def stored_form(key: str, value: Tensor, kept: dict[str, KeptEntry], name: str, 
     """By key: what the state holds for one entry's numbers, with its extras and a fresh count for the noise."""
     keys, coding = kept_by(kept[key].placed, kept)
     encoder = partial(encoded_on_shards, Shards.of(name, param))
-    stored = coding.encode({kept[key].name: value}, as_real(param.detach()), name, encoder)
+    stored = coding.encode({kept[key].name: value}, as_real(unwrapped(param.detach())), name, encoder)
     return {keys[entry]: tensor for entry, tensor in stored.items()}
 
 

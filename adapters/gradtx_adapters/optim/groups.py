@@ -25,6 +25,11 @@ def parameters(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
+def is_quantized(param: object) -> bool:
+    """Whether it holds integers, as QLoRA's frozen weights do. Those may stand in a group, and are left alone."""
+    return isinstance(param, Tensor) and not (param.is_floating_point() or param.is_complex() or param.grad is not None)
+
+
 def given_names(groups: list[Group]) -> list[str] | None:
     if all(len(group.get("param_names", ())) == len(group["params"]) for group in groups):
         return [name for group in groups for name in group.get("param_names", ())]

@@ -1,6 +1,6 @@
 """The adapter: a chain as a `torch.optim.Optimizer`."""
 
-import itertools
+import os
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtx import torch_internals
-from gradtx.config.reading import Config, from_config
+from gradtx.config.reading import Config, from_config, read_arguments
 from gradtx.core import Transform, chain, progress
 from gradtx.core.devices import traits, without_autocast
 from gradtx.core.hyperparameters import Scalar
@@ -61,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
 
     Args:
         params: Tensors, named tensors or param groups.
-        tx: The chain, or a config of it.
+        tx: The chain, a config of it, or the path of a YAML or JSON file with that config.
         compile: `None` builds kernels where it can, and otherwise warns once and runs torch operations. `True` raises
             instead if a back end is missing or fails. `False` calls each rule's Python at every step, for debugging.
         kahan: Unless `False`, 16-bit parameters get `kahan()` at the end of the chain.
@@ -72,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         in_backward: Step each parameter as its gradient arrives, and free the gradient. The loop is then
             `observe(loss=loss)`, `loss.backward()` and `step()`, which ends the step and gives the metrics.
         strict_loading: The default for `strict` in `load_state_dict`, for a framework that does the loading.
+        state_dtype: Stores the chain's state as `with_state_dtype` does. It may be text, such as `"int8"`.
         lr: Overrides the chain's learning rate, in every branch. A param group's own `lr` overrides both.
         weight_decay: Overrides the chain's weight decay in the same way.
         **hyperparameters: Override any other hyperparameter of the chain, such as `betas`.
@@ -100,13 +101,22 @@ class Optimizer(torch.optim.Optimizer):
         shard_group: dist.ProcessGroup | None = None,
         in_backward: bool = False,
         strict_loading: bool = True,
+        state_dtype: torch.dtype | str | None = None,
         lr: float | Tensor | None = None,
         weight_decay: float | None = None,
         **hyperparameters: Any,
     ) -> None:
-        if not isinstance(tx, Transform | Sequence | Mapping):
+        if not isinstance(tx, Transform | Sequence | Mapping | os.PathLike):
             raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), or a config, but is {brief(tx)}.")
         tx = tx if isinstance(tx, Transform) else from_config(tx)
+        if (
+            state_dtype is not None and "state_dtype" in tx._resolved.hyperparameter_names
+        ):  # A user's rule may have one.
+            hyperparameters["state_dtype"] = state_dtype
+        else:
+            tx = precision.with_state_dtype(
+                tx, **read_arguments(precision.with_state_dtype, {"state_dtype": state_dtype})
+            )
         for name, flag in (("compile", compile), ("kahan", kahan)):
             if flag not in (None, True, False):
                 raise ValueError(f"{name} must be None, True or False, but is {brief(flag)}.")
@@ -161,6 +171,11 @@ class Optimizer(torch.optim.Optimizer):
         if self._in_backward:
             self._backward = InBackward(self._resolved, self._stepper, self._tracker.maker, self._start_in_backward)
         self._call: dict[str, Any] = {}  # The keywords of a step inside backward, while its closure runs.
+
+    def _set_shard_group(self, group: dist.ProcessGroup) -> None:
+        """For a framework that shards the parameters after the optimizer is built."""
+        self._ranks.shard_group, self._views.has_shard_group = group, True
+        self._stepper = Stepper(self._compile, group, self._ranks.replica_group or None)
 
     def _choose_unscaling(self, gets_fresh_inputs: bool) -> None:
         """See `loss_scaling.py`. Inside backward it only notices a scaler."""
@@ -224,7 +239,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _log_skips(self) -> list[Skip]:
         for skip in (skips := self._record.unreported()):
-            reports.tell(skip, on_every_rank=self._ranks.replica_group is False)
+            reports.tell(skip, on_every_rank=self._ranks.all_log)
         return skips
 
     @property
@@ -360,7 +375,7 @@ class Optimizer(torch.optim.Optimizer):
         parameters, tensors = self._read_for_step()
         self._stepper.collectives.start_step(parameters, None)
         inputs = self._averaged(self._resolved, parameters, given)
-        return Start(self._holdings, parameters, list(tensors.written[: len(parameters.tracked)]), scalars, inputs)
+        return Start(self._holdings, parameters, tensors.params(len(parameters.tracked)), scalars, inputs)
 
     def _end_in_backward(self, backward: InBackward, closure: Callable[[], Any] | None, call: dict[str, Any]) -> Any:
         if backward.open and getattr(self, "found_inf", None) is not None:
@@ -386,7 +401,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read_for_step(self) -> tuple[ParameterSet, StepTensors]:
         parameters, tensors = self._tracker.read(self._holdings)
-        self._views.check(parameters, itertools.islice(tensors.written, len(parameters.tracked)))
+        self._views.check(parameters, tensors)
         if self._tracker.hand_to_owners(self._holdings):
             return self._tracker.read(self._holdings)
         return parameters, tensors
@@ -412,7 +427,7 @@ class Optimizer(torch.optim.Optimizer):
         stepper = self._stepper
         stepper.check_capture(self._tracker.device(self.param_groups))
         stepper.require_whole()
-        self._views.check_deepspeed()
+        self._views.check_deepspeed(self.param_groups)
         parameters, tensors = self._read_for_step()
         stepper.collectives.start_step(parameters, tensors.grads)
         inputs = self._averaged(resolved, parameters, given)
@@ -472,7 +487,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def float32_weights(self) -> dict[str, Tensor]:
-        """A float32 copy of each parameter, by name, with its Kahan compensation added. DTensors stay sharded."""
+        """A float32 copy of each parameter, by name, with its Kahan compensation added. DTensors stay sharded.
+
+        Quantized parameters, which hold integers, are left out.
+        """
         self._require_training()
         self._require_whole("float32_weights()")
         return true_weights.exported(self._tracker, self._holdings)

@@ -13,7 +13,7 @@ from gradtx import compiler
 from gradtx.core.messages import shortened
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
-from gradtx.tensors.parameters import ParameterSet
+from gradtx.tensors.parameters import ParameterSet, StepTensors
 from gradtx.torch_internals import is_flat_slice
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.callers import Flattening, deepspeed_flattening, zero_redundancy_groups
@@ -23,11 +23,12 @@ from gradtx_adapters.optim.splitting import routes_of
 from gradtx_adapters.optim.tracking import Holdings, ParamTracker
 
 NEEDS_SHARD_GROUP = "so a norm or a total over all parameters would cover this rank's part alone. Pass shard_group="
+_ATTACH = "Call gradtx_adapters.deepspeed.attach(engine)."
 
 
 class PartialViews:
     def __init__(self, resolved: ResolvedChain, shard_group: dist.ProcessGroup | None) -> None:
-        self._resolved, self._has_shard_group = resolved, shard_group is not None
+        self._resolved, self.has_shard_group = resolved, shard_group is not None
         self._routes: dict[Route, None] = {}  # Of all groups, also those that a call does not see.
         self._known_ids: set[int] = set()  # The same, for the parameters.
         self._accepted: Flattening | None = None
@@ -53,31 +54,35 @@ class PartialViews:
                 "Pass one for each branch."
             )
 
-    def check_deepspeed(self) -> None:
+    def check_deepspeed(self, groups: list[Group]) -> None:
         """Before the state is made, which a rule may refuse to do for a flat tensor."""
-        flattening = deepspeed_flattening()
-        if flattening is None or flattening == self._accepted:
+        if (flattening := deepspeed_flattening()) is None or flattening == self._accepted:
             return
+        self.check_flat()
+        is_partial = len(param_groups.parameters(groups)) < flattening.count
+        if is_partial and (stages := self._joining_stages() or ", ".join(self._resolved.inputs)):
+            raise ValueError(
+                f"DeepSpeed calls step() {flattening.count} times a step, each for a part of the parameters, but "
+                f"{shortened(stages)} must span a whole step. {_ATTACH}"
+            )
+        if flattening.is_sharded and self._lacks_shard_group:
+            raise ValueError(
+                f"DeepSpeed gives each rank a slice of the parameters, but a total must span all. {_ATTACH}"
+            )
+        self._accepted = flattening
+
+    def check_flat(self) -> None:
         if stages := self._whole_tensor_stages(self._routes, has_names=False):
             raise ValueError(
                 "DeepSpeed shows the optimizer each param group as one flat, nameless tensor, but "
                 f"{shortened(stages)} must see whole parameters. Use FSDP2 (fully_shard), or an element-wise "
-                "optimizer such as adamw."
+                "optimizer such as adamw. For a record, pass totals_only=True."
             )
-        if flattening.calls > 1 and (stages := self._joining_stages() or ", ".join(self._resolved.inputs)):
-            raise ValueError(
-                f"DeepSpeed calls step() {flattening.calls} times a step, each for a part of the parameters, but "
-                f"{shortened(stages)} must span a whole step. Use DeepSpeed's gradient_clipping and a scheduler, or "
-                "use FSDP2."
-            )
-        if flattening.is_sharded and self._lacks_shard_group:
-            raise ValueError(f"DeepSpeed gives each rank a slice of the parameters, {NEEDS_SHARD_GROUP}.")
-        self._accepted = flattening
 
-    def check(self, parameters: ParameterSet, params: Iterable[torch.Tensor]) -> None:
-        """For each step. `params` are the tracked ones."""
+    def check(self, parameters: ParameterSet, tensors: StepTensors) -> None:
+        """For each step."""
         if parameters is not self._parameters:
-            params = list(params)
+            params = tensors.params(len(parameters.tracked))
             self._check_fsdp1(parameters, params)
             self._check_turns(set(map(id, params)))
             self._parameters = parameters
@@ -112,7 +117,7 @@ class PartialViews:
     @property
     def _lacks_shard_group(self) -> bool:
         has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        return has_others and self._resolved.has_totals and not self._has_shard_group
+        return has_others and self._resolved.has_totals and not self.has_shard_group
 
     def _joining_stages(self) -> str:
         return ", ".join(placed.name for placed in self._resolved.stages if placed.joins_tensors)

@@ -42,6 +42,7 @@ class Ranks:
             if group is not None and not isinstance(group, dist.ProcessGroup):
                 raise TypeError(f"{name} must be a process group that this rank belongs to, but is {brief(group)}.")
         self.replica_group, self.shard_group = replica_group, shard_group
+        self.all_log = replica_group is False  # Otherwise only the first rank logs a skip.
         self._checked: ParameterSet | None = None
         self._meshes: list[dist.ProcessGroup] = []
         self._spans_world = self._compares_models = False

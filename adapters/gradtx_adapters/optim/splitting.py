@@ -18,6 +18,7 @@ from gradtx_adapters.optim.groups import (
     check_multiplier,
     check_state_dtype,
     given_names,
+    is_quantized,
     names,
     parameters,
     plain_containers,
@@ -51,7 +52,8 @@ def split(
     routed: dict[Route, list[Any]] = {}
     for item in items:
         name, param = item if isinstance(item, tuple) else (str(len(taken)), item)
-        check_parameter(name, param)
+        if not is_quantized(param):
+            check_parameter(name, param)
         has_name = isinstance(item, tuple)
         if gives_names and not has_name:
             has_name, name = param in known_names, known_names.get(param, name)

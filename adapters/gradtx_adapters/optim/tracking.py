@@ -24,6 +24,7 @@ from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, expect, fallback_reason
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
 from gradtx.tensors.sharding import Shards, is_dtensor
+from gradtx.tensors.subclasses import Unwrapping, unwrapped
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim import owners
 from gradtx_adapters.optim.entries import OWNER, EntryMaker, is_with_owner
@@ -54,6 +55,7 @@ class _Snapshot(NamedTuple):
     outline: list[object]
     pick: Callable[[list[Any]], Sequence[Any]]  # The written tensors, from all that the containers hold.
     frozen: list[int]
+    unwrappings: dict[int, Unwrapping]  # Of the parameters of a subclass, by position.
     inspector: Inspector
 
 
@@ -151,12 +153,20 @@ class ParamTracker:
     def _read(self, holdings: Holdings) -> StepTensors | None:
         if self._snapshot is None:
             return None
-        outline, pick, frozen, inspector = self._snapshot
+        outline, pick, frozen, unwrappings, inspector = self._snapshot
         contents, current_outline = _contents(holdings)
         if current_outline != outline or any(_is_trained(contents[position]) for position in frozen):
             return None
         written = list(pick(contents))
-        return inspector.inspect(written, list(map(_GRAD, written[: len(inspector.parameters.tracked)])))
+        grads = list(map(_GRAD, written[: len(inspector.parameters.tracked)]))
+        wrapped = [(position, written[position], unwrapping) for position, unwrapping in unwrappings.items()]
+        for position, param, unwrapping in wrapped:
+            if not unwrapping.fits(param):
+                return None
+            written[position] = unwrapping.read(param)
+            grads[position] = None if param.grad is None else unwrapped(param.grad)
+        tensors = inspector.inspect(written, grads)
+        return tensors._replace(wrapped=wrapped) if tensors and wrapped else tensors
 
     @progress.showing("looking at the parameters")
     def _take_snapshot(self, holdings: Holdings) -> None:
@@ -165,7 +175,10 @@ class ParamTracker:
         if self._may_compile:
             expect(len(self._ids))
         trained = self.make_state_fit(holdings, to_device=True)
-        written = [each.param for each in trained]
+        unwrappings = {at: found for at, each in enumerate(trained) if (found := Unwrapping.of(each.param))}
+        written = [
+            unwrappings[at].read(each.param) if at in unwrappings else each.param for at, each in enumerate(trained)
+        ]
 
         def added(entry: Tensor) -> TensorSpec:
             written.append(entry)
@@ -173,7 +186,7 @@ class ParamTracker:
 
         members = []
         for position, (name, route, group, param) in enumerate(trained):
-            spec, flat = TensorSpec.of(position, param), holdings.state[param]
+            spec, flat = TensorSpec.of(position, written[position]), holdings.state[param]
             slots, owner = {}, None
             for key, own in self.maker.kept(name, route, param).items():
                 entry = added(flat[key])
@@ -209,7 +222,9 @@ class ParamTracker:
             order += [starts[id(param)] + list(flat).index(key) for key in self.maker.kept(name, route, param)]
         order += range(len(contents) - sum(map(len, holdings.shared.values())), len(contents))
         pick = operator.itemgetter(*order) if len(order) > 1 else lambda contents: [contents[each] for each in order]
-        self._snapshot = _Snapshot(outline, pick, frozen, Inspector(parameters, written, self._may_compile))
+        self._snapshot = _Snapshot(
+            outline, pick, frozen, unwrappings, Inspector(parameters, written, self._may_compile)
+        )
 
     def _follow_replaced(self, holdings: Holdings) -> None:
         """A parameter that took the place of one that no longer exists inherits its state.

@@ -12,6 +12,7 @@ from gradtx.core.numerics import working_dtype
 from gradtx.core.stages import Remainder
 from gradtx.tensors.memory import require_memory
 from gradtx.tensors.sharding import Shards, local, own_part
+from gradtx.tensors.subclasses import unwrapped
 from gradtx_adapters.optim import groups
 from gradtx_adapters.optim.entries import kept_by
 from gradtx_adapters.optim.swapping import drop_gathered_weights
@@ -27,7 +28,7 @@ class _Carried(NamedTuple):
 def exported(tracker: ParamTracker, holdings: Holdings) -> dict[str, Tensor]:
     weights = {}
     for name, param, carried in _parameters(tracker, holdings):
-        own = local(param).detach()
+        own = unwrapped(local(param).detach())
         weight = own.to(torch.promote_types(own.dtype, torch.float32), copy=True)
         for remainder, coding, stored in carried:
             weight += remainder.read(coding.decode(stored, torch.float32)[remainder.entry], own, own.dtype)
@@ -75,6 +76,8 @@ def _check(name: str, weight: Any, param: Tensor) -> None:
 def _parameters(tracker: ParamTracker, holdings: Holdings) -> Iterator[tuple[str, Tensor, list[_Carried]]]:
     routes = {each.param: each.route for each in tracker.make_state_fit(holdings, to_device=True)}
     for name, param in zip(groups.names(holdings.groups), groups.parameters(holdings.groups), strict=True):
+        if groups.is_quantized(param):
+            continue
         require_memory(param, f"The parameter {name!r}")
         kept, carried = tracker.maker.kept(name, routes[param], param) if param in routes else {}, []
         for own in kept.values():

@@ -13,6 +13,7 @@ from gradtx.core.placing import PlacedStage
 from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import local, own_part
+from gradtx.tensors.subclasses import unwrapped
 from gradtx_adapters.optim.entries import as_entry, decoded_on_shards, kept_by, stored_form
 from gradtx_adapters.optim.loading.checkpoint import SavedEntry, SavedState, Target
 from gradtx_adapters.optim.loading.committing import LoadedEntry
@@ -24,7 +25,7 @@ class Converter:
     def __init__(self, target: Target, saved: SavedState, mismatches: Mismatches) -> None:
         self._target, self._saved, self._mismatches = target, saved, mismatches
         # After eval() the parameter holds other weights than those that a remainder belongs to.
-        self._weights = as_real(target.param.detach())
+        self._weights = as_real(unwrapped(target.param.detach()))
         self.dropped: list[str] = []
 
     def entries(self) -> dict[str, LoadedEntry]:
