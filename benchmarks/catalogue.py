@@ -15,7 +15,9 @@ from benchmarks.cases import Case
 from benchmarks.measuring import DEVICE, hardware, measure
 from benchmarks.shapes import Shapes, gpt2_small
 
-_STREAMED_WORDS, _LOOKAHEAD_PERIOD = 8, 5
+_STREAMED_WORDS, _LOOKAHEAD_PERIOD, _RANK = 8, 5, 128
+_PROJECTED = {"rank": _RANK, "update_proj_gap": 200, "scale": 1.0, "proj_type": "std"}
+_PROJECTED |= {"proj": "random", "scale_type": "channel"}
 _FUSED, _FOREACH = {"fused": True}, {"foreach": True}
 
 # Ours, and the peer's path with its options. torch's are fused where they can be.
@@ -42,6 +44,9 @@ ROWS: dict[str, tuple[gx.Transform, str, dict[str, Any]]] = {
     "came": (gx.came(), "pytorch_optimizer.CAME", {}),
     "adam_atan2": (gx.adam_atan2(), "torch.optim.AdamW", _FUSED),
     "lookahead": (gx.lookahead(gx.adamw(), _LOOKAHEAD_PERIOD), "torch.optim.AdamW", _FUSED),
+    "sophia": (gx.sophia(), "pytorch_optimizer.SophiaH", {}),
+    "galore": (gx.galore(rank=_RANK), "galore_torch.GaLoreAdamW", {"no_deprecation_warning": True}),
+    "apollo": (gx.apollo(rank=_RANK), "apollo_torch.APOLLOAdamW", {}),
     "schedule_free_sgd": (gx.schedule_free_sgd(1e-3), "schedulefree.SGDScheduleFree", {"lr": 1e-3}),
     "schedule_free_radam": (gx.schedule_free_radam(), "schedulefree.RAdamScheduleFree", {}),
 }
@@ -50,7 +55,14 @@ ROWS: dict[str, tuple[gx.Transform, str, dict[str, Any]]] = {
 def _maker(name: str, path: str, options: dict[str, Any]) -> Callable[[list[Tensor]], Any]:
     def make(params: list[Tensor]) -> Any:
         module, _, kind = path.rpartition(".")
-        opt = getattr(importlib.import_module(module), kind)(params, **options)
+        given: list[Any] = params
+        if name in ("galore", "apollo"):
+            given = [{"params": [each for each in params if each.ndim == ndim]} for ndim in (1, 2)]
+            given[1] |= _PROJECTED
+        opt = getattr(importlib.import_module(module), kind)(given, **options)
+        if name == "sophia":  # Both are timed on the steps that have no Hessian.
+            opt.compute_hutchinson_hessian = lambda **_: None
+            opt.update_period = 10**9
         if name == "lookahead":
             opt = importlib.import_module("pytorch_optimizer").Lookahead(opt, k=_LOOKAHEAD_PERIOD)
         getattr(opt, "train", lambda: None)()

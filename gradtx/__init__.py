@@ -21,14 +21,17 @@ from gradtx.core import (
     each_tensor,
     eval_params,
     factory,
+    fold_in,
     map_stages,
     metrics,
     norm,
+    normal,
     once,
     per_tensor,
     rms,
     safe_sqrt,
     stage,
+    uniform,
     watch,
     within,
 )
@@ -51,7 +54,7 @@ from gradtx.transforms.adam_denominators import (
 from gradtx.transforms.adam_momenta import adan, ademamix, scale_by_adan, scale_by_ademamix
 from gradtx.transforms.adam_torch import adamax, nadam, radam, scale_by_adamax, scale_by_nadam, scale_by_radam
 from gradtx.transforms.asgd import asgd, scale_by_asgd
-from gradtx.transforms.averaging import average_weights
+from gradtx.transforms.averaging import average_weights, power_average_weights
 from gradtx.transforms.came import came, scale_by_confidence
 from gradtx.transforms.cautious import cautious
 from gradtx.transforms.cleaning import centralize, keep_params_nonnegative, zero_nans
@@ -66,6 +69,9 @@ from gradtx.transforms.lion import lion, scale_by_lion
 from gradtx.transforms.lookahead import lookahead
 from gradtx.transforms.masking import freeze, mask_zero_grads
 from gradtx.transforms.matrix.assigning import muon_with_adamw
+from gradtx.transforms.matrix.galore import apollo, galore
+from gradtx.transforms.matrix.kron import kron
+from gradtx.transforms.matrix.low_rank import low_rank
 from gradtx.transforms.matrix.muon import muon, normuon, orthogonalize
 from gradtx.transforms.matrix.shampoo import shampoo
 from gradtx.transforms.matrix.soap import in_eigenbasis, soap
@@ -74,9 +80,10 @@ from gradtx.transforms.noise import add_noise
 from gradtx.transforms.partition import partition
 from gradtx.transforms.precision import kahan, stochastic_round, with_state_dtype
 from gradtx.transforms.prodigy import prodigy, scale_by_prodigy
+from gradtx.transforms.qk_clip import qk_clip
 from gradtx.transforms.recording import record, record_params, record_state
 from gradtx.transforms.rprop import rprop, scale_by_rprop
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_param_rms
+from gradtx.transforms.scaling import add_decayed_weights, scale, scale_by_lr, scale_by_param_rms
 from gradtx.transforms.schedule_free import (
     scale_by_rectified_rms,
     schedule_free,
@@ -85,6 +92,7 @@ from gradtx.transforms.schedule_free import (
     schedule_free_sgd,
 )
 from gradtx.transforms.skipping import skip_nonfinite, skip_on_spike
+from gradtx.transforms.sophia import sophia
 from gradtx.transforms.trust import lamb, lars, scale_by_trust_ratio
 
 if TYPE_CHECKING:
@@ -115,6 +123,7 @@ __all__ = [
     "add_noise",
     "ademamix",
     "adopt",
+    "apollo",
     "apply_updates",
     "asgd",
     "average_weights",
@@ -131,16 +140,20 @@ __all__ = [
     "ema",
     "eval_params",
     "factory",
+    "fold_in",
     "freeze",
     "from_config",
     "fuse",
+    "galore",
     "in_eigenbasis",
     "kahan",
     "keep_params_nonnegative",
+    "kron",
     "lamb",
     "lars",
     "lion",
     "lookahead",
+    "low_rank",
     "map_stages",
     "mask_zero_grads",
     "metrics",
@@ -148,13 +161,16 @@ __all__ = [
     "muon_with_adamw",
     "nadam",
     "norm",
+    "normal",
     "normuon",
     "once",
     "orthogonalize",
     "partition",
     "per_tensor",
     "plot_run",
+    "power_average_weights",
     "prodigy",
+    "qk_clip",
     "radam",
     "record",
     "record_params",
@@ -164,6 +180,7 @@ __all__ = [
     "rmsprop",
     "rprop",
     "safe_sqrt",
+    "scale",
     "scale_by_adadelta",
     "scale_by_adagrad",
     "scale_by_adam",
@@ -199,11 +216,13 @@ __all__ = [
     "skip_nonfinite",
     "skip_on_spike",
     "soap",
+    "sophia",
     "stable_adamw",
     "stage",
     "stochastic_round",
     "to_config",
     "trace",
+    "uniform",
     "watch",
     "with_state_dtype",
     "within",

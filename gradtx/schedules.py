@@ -10,6 +10,7 @@ The first step sees count 0, as in Optax and `transformers`.
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -53,8 +54,9 @@ def linear(start: float, end: float, steps: int) -> Schedule:
 
 @factory
 def warmup(peak: float, steps: int, start: float = 0.0) -> Schedule:
-    """Rise evenly from `start` to `peak` in `steps` steps, and stay there."""
-    return linear(start, _VALUE.check("peak", peak), steps)
+    """Rise evenly from `start` to `peak` in `steps` steps, and stay there. With 0 steps it starts at `peak`."""
+    check_count("steps", steps, 0)
+    return linear(start if steps else peak, _VALUE.check("peak", peak), max(1, steps))
 
 
 @factory
@@ -69,22 +71,34 @@ def cosine(peak: float, steps: int, end: float = 0.0, warmup_steps: int = 0) -> 
 
 @factory
 def inverse_sqrt(peak: float, warmup_steps: int) -> Schedule:
-    """Warm up from 0, then follow `peak * sqrt(warmup_steps / count)`."""
-    check_count("warmup_steps", warmup_steps, 1)
-    decay = Schedule(lambda count: peak * (warmup_steps / (count + warmup_steps)).sqrt(), 0.0, peak)
+    """Warm up from 0, then follow `peak * sqrt(warmup_steps / count)`.
+
+    With no warm-up it is `peak / sqrt(count + 1)`.
+    """
+    check_count("warmup_steps", warmup_steps, 0)
+    first = max(1, warmup_steps)
+    decay = Schedule(lambda count: peak * (first / (count + first)).sqrt(), 0.0, _VALUE.check("peak", peak))
     return _after_warmup(decay, peak, warmup_steps)
 
 
 @factory
 def warmup_stable_decay(
-    peak: float, warmup_steps: int, stable_steps: int, decay_steps: int, end: float = 0.0
+    peak: float,
+    warmup_steps: int,
+    stable_steps: int,
+    decay_steps: int,
+    end: float = 0.0,
+    decay: Literal["linear", "sqrt", "cosine"] = "linear",
 ) -> Schedule:
-    """Warm up from 0, stay at `peak`, then fall evenly to `end`."""
+    """Warm up from 0, stay at `peak`, then fall to `end`: evenly, as `1 - sqrt(progress)`, or along half a cosine."""
+    eases = {"linear": lambda progress: progress, "sqrt": Tensor.sqrt, "cosine": _half_cosine}
+    if decay not in eases:
+        raise ValueError(f"decay must be one of {list(eases)}, but is {brief(decay)}.")
     check_count("warmup_steps", warmup_steps, 0)
     check_count("stable_steps", stable_steps, 0)
     check_count("decay_steps", decay_steps, 1)
-    decay = linear(_VALUE.check("peak", peak), end, decay_steps)
-    return _after_warmup(join([peak, decay], [stable_steps]) if stable_steps else decay, peak, warmup_steps)
+    fall = _ramp(_VALUE.check("peak", peak), end, decay_steps, eases[decay])
+    return _after_warmup(join([peak, fall], [stable_steps]) if stable_steps else fall, peak, warmup_steps)
 
 
 @factory

@@ -2,6 +2,7 @@
 
 from gradtx_adapters.catalogue import (
     ADOPT,
+    APOLLO,
     ASGD,
     CAME,
     LAMB,
@@ -17,6 +18,8 @@ from gradtx_adapters.catalogue import (
     AdamWScheduleFree,
     Adan,
     AdEMAMix,
+    GaLore,
+    Kron,
     Muon,
     NAdam,
     NorMuon,
@@ -30,6 +33,7 @@ from gradtx_adapters.catalogue import (
     ScheduleFreeSGD,
     SGDScheduleFree,
     Shampoo,
+    Sophia,
     Yogi,
 )
 from gradtx_adapters.class_making import optimizer_class
@@ -40,6 +44,7 @@ from gradtx_adapters.optim.skips import Skip
 
 __all__ = [
     "ADOPT",
+    "APOLLO",
     "ASGD",
     "CAME",
     "LAMB",
@@ -57,6 +62,8 @@ __all__ = [
     "AdamWScheduleFree",
     "Adamax",
     "Adan",
+    "GaLore",
+    "Kron",
     "Lion",
     "LoadReport",
     "Muon",
@@ -77,6 +84,7 @@ __all__ = [
     "Skip",
     "SkipStepAdamW",
     "SkipStepLion",
+    "Sophia",
     "StableAdamW",
     "Yogi",
     "optimizer_class",

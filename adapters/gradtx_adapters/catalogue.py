@@ -34,6 +34,10 @@ ScheduleFreeSGD = optimizer_class(gx.schedule_free_sgd, "ScheduleFreeSGD")
 SGD = optimizer_class(gx.sgd, "SGD")
 Shampoo = optimizer_class(gx.shampoo, "Shampoo")
 SOAP = optimizer_class(gx.soap, "SOAP")
+APOLLO = optimizer_class(gx.apollo, "APOLLO")
+GaLore = optimizer_class(gx.galore, "GaLore")
+Kron = optimizer_class(gx.kron, "Kron")
+Sophia = optimizer_class(gx.sophia, "Sophia")
 Yogi = optimizer_class(gx.yogi, "Yogi")
 
 # The names of the package `schedulefree`. sd-scripts calls `eval()` before it saves only if a name ends like these.

@@ -17,6 +17,7 @@ from gradtx.core.numerics import wide_scalar
 from gradtx.transforms.scaling import ascend
 from gradtx_adapters.class_making import optimizer_class, reads_text
 from gradtx_adapters.optim import groups
+from gradtx_adapters.optim.inputs import means
 from gradtx_adapters.optim.optimizer import Optimizer
 
 Betas = tuple[float, float]
@@ -193,11 +194,15 @@ class _SkipStepOptimizer(Optimizer):
         parameters, _ = self._tracker.read(self._holdings)
         resolved, device, collectives = self._resolved, parameters.device, self._stepper.collectives
         collectives.start_step(parameters, None)
-        inputs = self._ranks.average(resolved, parameters, collectives, self._observed_means())
+        inputs = self._ranks.combine(resolved, parameters, collectives, means(self._observed))
         hyperparameters = resolved.shared_values(groups.read_scalars(resolved, self.param_groups, {}), device)
         # With no parameters, a pure step only decides.
         step = Step(StepHooks(), device, self._holdings.shared, hyperparameters)
-        step.run(resolved, [], {name: wide_scalar(value, device) for name, value in inputs.items()})
+        step.run(
+            resolved,
+            [],
+            {name: wide_scalar(value, device) for name, value in inputs.items() if not isinstance(value, dict)},
+        )
         return 1 - step.metrics["skipped"].float()
 
     def _replace(self, name: str, value: Scalar) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradtx.core.calls import factory
 from gradtx.core.hyperparameters import HyperparameterSpec, is_numeric
+from gradtx.core.randomness import RANDOM_KEY, SEED
 from gradtx.core.rules import Function, Rule, each_tensor, names, signature_keywords
 from gradtx.core.stages import RESERVED, Initializer, Stage
 from gradtx.core.transform import Transform
@@ -24,7 +25,8 @@ def per_tensor(
     Args:
         name: The key under which the stage's state is stored.
         update: `(state, grad, param, **keywords) -> (update, state)`. A keyword is one of the hyperparameters, a
-            value that an earlier stage offers, or else an input of the step, such as `loss`.
+            value that an earlier stage offers, or else an input of the step, such as `loss`. The keyword `random_key`
+            gets a key for `normal` and `uniform`, which depends on the hyperparameter `seed` if there is one.
         init: `(param) -> state`, a dict of tensors.
         min_state_bits: For entries that lose too much in 8 or 16 bits, the number of bits that they need, 16 or 32,
             such as `{"slow": 16}`. It is stored that wide under any `state_dtype` or codec. The test kit's law
@@ -78,7 +80,7 @@ def stage(
         if key in RESERVED:
             raise ValueError(f"{name}: {key!r} is a reserved keyword, so a hyperparameter cannot have that name.")
         users = (*declared, *filter(None, [evaluate]))
-        if not any(rule.takes(key) for rule in users):
+        if not any(rule.takes(key) or (key == SEED and RANDOM_KEY in rule.required) for rule in users):
             raise TypeError(f"{name} has the hyperparameter {key!r}, but no rule of it takes that keyword.")
     built = Stage(
         name,

@@ -30,6 +30,7 @@ class DecodedEntries:
         only: Collection[str] | None = None,
     ) -> None:
         self._stage, self._coding, self._stored, self._invoke = stage, coding, stored, invoke
+        self._dtype = working_dtype(param.dtype)
         names = [name for name in stored if coding.is_shown(name) and (only is None or name in only)]
         self.entries = {name: self._decoded(name, param) for name in names}
         self._gates: dict[str, list[tuple[Tensor | None, Tensor | None]]] = {}
@@ -50,11 +51,10 @@ class DecodedEntries:
             if name not in self._gates:
                 continue
             value, count = self.entries[name], {NOISE_COUNT: old[NOISE_COUNT]} if codec.takes_noise else {}
-            keywords = {"codec": codec, "entry": name, "salt": salt, "dtype": value.dtype}
+            keywords = {"codec": codec, "entry": name, "salt": salt, "dtype": self._dtype}
             state, tensors = self._stored_form(name) | count, (value, value)
-            new = self._invoke(
-                Invocation(self._stage, _encode, value.device, state, tensors, keywords, bool(codec.block))
-            )
+            has_blocks = bool(coding.specs[name].block)
+            new = self._invoke(Invocation(self._stage, _encode, value.device, state, tensors, keywords, has_blocks))
             for is_open, mask in self._gates[name]:
                 masks = self._masks(name, codec, mask)
                 for key, entry in (new.state | {key: each + 1 for key, each in count.items()}).items():
@@ -66,13 +66,16 @@ class DecodedEntries:
     def _decoded(self, name: str, param: Tensor) -> Tensor:
         if (codec := self._coding.codec_of(name)) is None:
             return self._stored[name]
-        like = torch.empty_like(param, dtype=working_dtype(param.dtype))  # Only its shape and its dtype count.
+        like = torch.empty_like(param, dtype=self._dtype)  # Only its shape and its dtype count.
         state, keywords = self._stored_form(name), {"codec": codec, "entry": name}
+        spec = self._coding.specs[name]
+        rule = _decode if spec.dims is not None else _decode_opaque
         result = self._invoke(
-            Invocation(self._stage, _decode, param.device, state, (like, like), keywords, bool(codec.block))
+            Invocation(self._stage, rule, param.device, state, (like, like), keywords, bool(spec.block))
         )
-        assert result.update is not None
-        return result.update
+        value = result.update if rule is _decode else result.offers["value"]
+        assert value is not None
+        return value
 
     def _stored_form(self, name: str) -> Entries:
         return {key: self._stored[key] for key in (name, *self._coding.extra_keys(name).values())}
@@ -92,6 +95,14 @@ class DecodedEntries:
 def _decode(state: Entries, grad: Tensor, param: Tensor, *, codec: Codec, entry: str) -> Output:
     extras = {key.removeprefix(extra_name(entry, "")): each for key, each in state.items() if key != entry}
     return Output(codec.decode(state[entry], **extras))
+
+
+@each_tensor(offers=["value"], in_buckets=True)
+def _decode_opaque(state: Entries, grad: Tensor, param: Tensor, *, codec: Codec, entry: str) -> Output:
+    """For an entry of another shape than the parameter's."""
+    return Output(
+        values={"value": _decode.function(state, grad, param, codec=codec, entry=entry).update.to(grad.dtype)}
+    )
 
 
 @each_tensor()

@@ -18,9 +18,11 @@ from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.ordering import gives_updates
 from gradtx.core.placing import CAUGHT_UP_TO, PERIOD_COUNT, SCHEDULE_COUNT, PlacedStage, Route, Steps
+from gradtx.core.randomness import RANDOM_KEY, SEED, digest, fold_in
 from gradtx.core.resolving import CHAIN, RATE, ResolvedChain, schedule_metric
 from gradtx.core.rules import Entries, Output, Rule, each_tensor
 from gradtx.core.scalars import HyperparameterValues
+from gradtx.core.subspaces import PROJECTED_GRAD, PROJECTED_PARAM, PROJECTED_UPDATE
 
 State: TypeAlias = dict[str, Entries]  # By stage.
 Condition: TypeAlias = Tensor | None  # None is known to be true.
@@ -52,6 +54,9 @@ class StepHooks:
     def invoke(self, invocation: Invocation, own: "ParamInFlight | None") -> Result:
         return invocation.run()
 
+    def name_digest(self, own: "ParamInFlight") -> Tensor:
+        return torch.full((), digest(own.name), dtype=torch.int64, device=own.param.device)
+
     def hold(self, is_open: Tensor, new: Tensor, old: Tensor) -> Tensor:
         # Select, never multiply: 0 * NaN is NaN.
         return torch.where(is_open, new, old)
@@ -77,9 +82,11 @@ class ParamInFlight:
     state: State
     specs: Mapping[str, EntrySpecs]  # By stage. Needed only under an element gate or a codec.
     hyperparameters: HyperparameterValues
+    inputs: Entries = field(default_factory=dict)  # Of the step's inputs, those with a tensor for each parameter.
     present: Condition = None
     mask: Condition = None
     outer_masks: list[Condition] = field(default_factory=list)  # They wait while the update is in another basis.
+    unprojected: tuple[Tensor, Tensor | None, Condition] | None = None  # In a subspace: update, weight and mask.
     offers: Entries = field(default_factory=dict)
     metrics: Entries = field(default_factory=dict)  # By template.
     lr: Tensor | None = None  # The last rate that a rule took or reported.
@@ -137,6 +144,7 @@ class Step:
         for own in absent if resolved.always_takes_offers else ():
             own.update = own.update if gives_updates(resolved.stages_on(own.route)) else None
         for own in params:
+            _restore(own)  # Rules behind a closed gate may have been left out.
             if own.update is not None:
                 moves = _both(_on(scope.open, own), own.present)
                 if own.lr is not None:
@@ -148,7 +156,7 @@ class Step:
             self._count(self.shared[CHAIN])
 
     def _count(self, old: Entries) -> None:
-        self.shared[CHAIN] = new = {"skips": old["skips"] + self._skipped}
+        self.shared[CHAIN] = new = old | {"skips": old["skips"] + self._skipped}
         counts = {reporting.SKIPS: new["skips"]}
         if self._keeps_record:
             steps = new["steps"] = old["steps"] + 1
@@ -213,6 +221,22 @@ class Step:
             self.shared[placed.name] = self._held(
                 shared, {name: shared[name] + 1 for name in placed.counts}, scope.open
             )
+        if placed.draws:
+            counts = self.shared[CHAIN]
+            self.shared[CHAIN] = self._held(counts, {placed.draws: counts[placed.draws] + 1}, scope.open)
+
+    def _random_key(self, placed: PlacedStage, rule: Rule, own: ParamInFlight | None) -> Entries:
+        """It depends on the seed, the stage, the rule, the number of the stage's steps, and the parameter's name."""
+        if not placed.draws or RANDOM_KEY not in rule.required:
+            return {}
+        device, hyperparameters = (
+            (own.param.device, own.hyperparameters) if own else (self.device, self.hyperparameters)
+        )
+        key = fold_in(moved(self.shared[CHAIN][placed.draws], device), digest(placed.name))
+        key = fold_in(key, [id(each) for each in placed.stage.rules if RANDOM_KEY in each.required].index(id(rule)))
+        has_seed = SEED in placed.hyperparameters
+        key = fold_in(key, self._hyperparameter(placed, SEED, hyperparameters, device).long() if has_seed else 0)
+        return {RANDOM_KEY: fold_in(key, self.hooks.name_digest(own)) if own else key}
 
     def _due(self, placed: PlacedStage, rule: Rule, own: ParamInFlight) -> Condition:
         """Whether a periodic rule falls on this step, or on one since the parameter's last gradient."""
@@ -254,7 +278,7 @@ class Step:
     def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope, guard: reporting.Guard | None) -> None:
         state = self.shared.get(placed.name, {})
         inputs = {name: scope.inputs[name] for name in placed.later_inputs if name in scope.inputs}
-        available = {**scope.inputs, **scope.offers, "inputs": inputs}
+        available = {**self._random_key(placed, rule, None), **scope.inputs, **scope.offers, "inputs": inputs}
         keywords = self._keywords(placed, rule, self.hyperparameters, available, self.device)
         result = self.hooks.invoke(Invocation(placed.name, rule, self.device, state, (), keywords), None)
         if result.state:
@@ -287,13 +311,17 @@ class Step:
         if own.update is None and not rule.always:
             _change_basis(rule, own)
             return {}
+        if rule.basis == "restore":
+            _restore(own)
         param = self._weight(own)
         grad = param.new_zeros(()).expand_as(param) if own.update is None else own.update
         if rule.always:
             grad = _or_else(own.present, grad, 0.0)
         own.decoded = own.decoded or self._decoded(placed, own)
         state = own.decoded.entries
-        available = {**scope.inputs, **own.offers, **self._reserved(rule, own)}
+        available = (
+            self._random_key(placed, rule, own) | scope.inputs | own.inputs | own.offers | self._reserved(rule, own)
+        )
         keywords = self._keywords(placed, rule, own.hyperparameters, available, param.device)
         present, mask = (None, None) if rule.always else (own.present, own.mask)
         present = _both(present, due)
@@ -303,6 +331,7 @@ class Step:
         invocation = Invocation(
             placed.name, rule, param.device, state, (grad, param), keywords, sealed_by=own.sealed_by
         )
+        invocation.own_inputs = tuple(name for name, each in own.inputs.items() if keywords.get(name) is each)
         result = self.hooks.invoke(invocation, own)
         if result.state:
             is_open = _both(_on(scope.open, own), present)
@@ -315,9 +344,12 @@ class Step:
         for name, value in result.metrics.items():
             own.metrics[placed.tensor_metrics[name]] = _or_else(present, value, 0.0)
         if due is not None and result.update is not None:
-            result.update = torch.where(due, result.update, grad)
+            result.update = self.hooks.hold(due, result.update, grad)
         _change_basis(rule, own)
         self._pass_on(rule, own, grad, result)
+        if rule.basis == "project" and state:
+            own.unprojected = grad, own.weight, own.mask
+            own.update, own.weight, own.mask = own.offers[PROJECTED_GRAD], own.offers[PROJECTED_PARAM], None
         if rule.final:
             own.sealed_by = placed.name
         return {
@@ -439,6 +471,12 @@ def _change_basis(rule: Rule, own: ParamInFlight) -> None:
         own.mask = None
     elif rule.basis == "leave" and own.outer_masks:
         own.mask = own.outer_masks.pop()
+
+
+def _restore(own: ParamInFlight) -> None:
+    if own.unprojected and own.update is not None:
+        own.offers[PROJECTED_UPDATE] = own.update
+        (own.update, own.weight, own.mask), own.unprojected = own.unprojected, None
 
 
 def _offer(scope: _Scope, offers: Entries) -> None:

@@ -51,6 +51,7 @@ class Invocation:
     has_blocks: bool = False  # Whether the rule is a codec's that works on blocks.
     sealed_by: str | None = None
     keeps_narrow: bool = False  # Whether a 16-bit update is left for the caller to widen.
+    own_inputs: tuple[str, ...] = ()  # The keywords that are inputs with a tensor for this parameter.
 
     def run(self, users_code: Callable[[], AbstractContextManager[object]] = nullcontext) -> Result:
         """The user's function runs inside `users_code()`."""
@@ -78,6 +79,8 @@ class Invocation:
         self, given: Entries, keywords: dict[str, Any], users_code: Callable[[], AbstractContextManager[object]]
     ) -> Output:
         state, tensors = dict(given), self.tensors
+        floats = (name for name in self.own_inputs if keywords[name].is_floating_point())
+        keywords = keywords | {name: keywords[name].to(tensors[0].dtype) for name in floats}
         if tensors and tensors[0].ndim == 0:
             # Hyperparameters promote a 0-dim tensor to their dtype, and ops such as lerp refuse the mixture.
             tensors = tuple(widen(each) for each in tensors)

@@ -9,7 +9,7 @@ from gradtx.core.codecs import NOISE_COUNT, extra_name
 from gradtx.core.entries import Coding, EntrySpec
 from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import CAUGHT_UP_TO, PERIOD_COUNT, Route
-from gradtx.core.resolving import ResolvedChain
+from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
 from gradtx.core.stages import Stage
 
@@ -65,3 +65,11 @@ def with_clocks(resolved: ResolvedChain, state: dict[str, Any], routes: dict[str
             own = {name: {CAUGHT_UP_TO: count.clone()} for name, route in routes.items() if counter.is_on(route)}
             state = state | ({counter.clock.name: {"params": own}} if own else {})
     return state
+
+
+def with_draws(resolved: ResolvedChain, state: dict[str, Any]) -> dict[str, Any]:
+    """In format 1 a rule's `random_key` could only be an input, so its pure state has no counts for the keys."""
+    if not resolved.draws or "shared" in state[CHAIN]:
+        return state
+    zero = state[CHAIN]["metrics"]["skipped"].new_zeros((), dtype=torch.int64)
+    return state | {CHAIN: state[CHAIN] | {"shared": {name: zero.clone() for name in resolved.draws}}}

@@ -44,6 +44,14 @@ def element_index(x: Tensor) -> Tensor:
     return torch.arange(x.numel(), device=x.device).view(x.shape)
 
 
+def element_position(x: Tensor) -> Tensor:
+    """Each element's row-major position in the whole of `x`, however that is sharded."""
+    if has_torch_function_unary(x):
+        position: Tensor = handle_torch_function(element_position, (x,), x)
+        return position
+    return element_index(x)
+
+
 def overflow_scale(dtype: torch.dtype) -> float:
     """A power of two that brings the square of any finite number of `dtype` well into range."""
     return 2.0**-600 if dtype == torch.float64 else 2.0**-84

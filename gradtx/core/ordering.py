@@ -77,8 +77,12 @@ def _check_order(placed: PlacedStage, earlier: dict[str, str]) -> None:
             f"{gate} masks elements by one call's gradient, but {placed.name} after it adds up several calls. "
             f"Put {gate} after {placed.name}."
         )
-    if placed.stage.eval_weights and earlier.setdefault("weights", placed.name) != placed.name:
-        raise ValueError(f"{earlier['weights']} and {placed.name} both define the evaluation weights. Keep one.")
+    if placed.stage.eval_weights:
+        # Stages that only follow the weights can stand side by side. Any other trains on weights that are no use.
+        only_follows = all(rule.always and rule.final for rule in placed.stage.rules)
+        if other := earlier.get("own weights") or (not only_follows and earlier.get("followed weights")):
+            raise ValueError(f"{other} and {placed.name} both define the evaluation weights. Keep one.")
+        earlier.setdefault("followed weights" if only_follows else "own weights", placed.name)
     if has_gate(placed, "elements"):
         earlier.setdefault("element gate", placed.name)
 
@@ -104,4 +108,4 @@ def _mark_rotated(steps: Steps, depth: int) -> None:
                 _mark_rotated(branch, depth)
             continue
         step.is_rotated = depth > 0
-        depth += sum({"enter": 1, "leave": -1}[rule.basis] for rule in step.stage.rules if rule.basis)
+        depth += sum(1 if rule.basis in ("enter", "project") else -1 for rule in step.stage.rules if rule.basis)

@@ -39,6 +39,7 @@ class PlacedStage:
     counter: "PlacedStage | None" = None  # The stage whose count tells when this one's periodic rules are due.
     clock: "PlacedStage | None" = None  # For a counter, the stage that keeps each parameter's `CAUGHT_UP_TO`.
     strict_timings: set[tuple[int, int]] = field(default_factory=set)  # For a counter: those with no catching up.
+    draws: str | None = None  # If its rules get a random key: the entry of the chain's that counts its steps.
     is_rotated: bool = False  # Whether it works in another basis than the parameter's.
 
     @property
@@ -52,7 +53,7 @@ class PlacedStage:
     @property
     def joins_tensors(self) -> bool:
         """Whether it has values that belong to all of its tensors together."""
-        return bool(self.schedule_rule or self.counter) or any(
+        return bool(self.schedule_rule or self.counter or self.draws) or any(
             rule.totals or not rule.per_tensor for rule in self.stage.rules
         )
 

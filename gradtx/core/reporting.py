@@ -69,6 +69,6 @@ def rate_name(route: Route) -> str:
     return "/".join(["lr", *[label for _, label in route]])
 
 
-def initial_counts(device: torch.device) -> Entries:
+def initial_counts(draws: Iterable[str], device: torch.device) -> Entries:
     """What an optimizer keeps of the whole run."""
-    return {name: torch.zeros((), dtype=torch.int64, device=device) for name in ("steps", "skips")}
+    return {name: torch.zeros((), dtype=torch.int64, device=device) for name in ("steps", "skips", *draws)}

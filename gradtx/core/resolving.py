@@ -1,6 +1,7 @@
 """A chain with its names settled: of stages, metrics, hyperparameters and inputs."""
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from gradtx.core.messages import brief, nearest
 from gradtx.core.numerics import wide_scalar
 from gradtx.core.ordering import always_takes_offers, has_gate, observed_length, settle_order, shown_metrics
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedPartition, PlacedStage, Route, Steps, along_routes, stages_in
+from gradtx.core.randomness import RANDOM_KEY, SEED
 from gradtx.core.rules import Entries, Output, Rule, once
 from gradtx.core.stages import RESERVED, Item, Partition, Stage
 
@@ -29,6 +31,7 @@ class ResolvedChain:
         self.partitions: list[PlacedPartition] = []
         self.inputs: dict[str, str | None] = {}  # Maps a required input to the error for its absence.
         self._size = 0
+        self._takers: dict[str, list[tuple[PlacedStage, Rule]]] = {}  # Of each input.
         self.steps = self._place(items, (), _Names(CHAIN))
         self._name_metrics()
         along_routes(self.steps, _name_hyperparameters, {}, backwards=True)
@@ -43,6 +46,7 @@ class ResolvedChain:
         self.has_totals = any(rule.totals for placed in self.stages for rule in placed.stage.rules)
         self.always_takes_offers = always_takes_offers(self.stages)
         self.rounding_stages = [placed for placed in self.stages if placed.stage.remainders]
+        self.draws = [placed.draws for placed in self.stages if placed.draws]
         self.counters = [placed for placed in self.stages if placed.clock]
         self.gates_elements = any(has_gate(placed, "elements") for placed in self.stages)
         self.guards = reporting.guards_in(self.stages)
@@ -58,6 +62,16 @@ class ResolvedChain:
 
     def stages_on(self, route: Route) -> list[PlacedStage]:
         return list(stages_in(self.steps, dict(route))) if self.partitions else self.stages
+
+    def evaluated(self, route: Route, which: str | None) -> PlacedStage | None:
+        """The stage that gives the evaluation weights. `which` may leave out the branches of its name."""
+        stages = (placed for placed in self.stages_on(route) if placed.stage.eval_weights)
+        return next((each for each in stages if which is None or f"/{each.name}".endswith(f"/{which}")), None)
+
+    def check_evaluated(self, which: str | None) -> None:
+        names = [placed.name for placed in self.stages if placed.stage.eval_weights]
+        if which is not None and not any(f"/{name}".endswith(f"/{which}") for name in names):
+            raise ValueError(f"No stage {brief(which)} has evaluation weights. Those that have are {brief(names)}.")
 
     def hyperparameters_on(self, route: Route) -> list[PlacedHyperparameter]:
         return [each for placed in self.stages_on(route) for each in placed.hyperparameters.values()]
@@ -119,14 +133,49 @@ class ResolvedChain:
                     f"This step got {brief(name)}, which no stage takes. Leave it out, or add the stage that needs it. "
                     f"{nearest(name, known)}"
                 )
-            if name in self.inputs and value is not None:
-                _check_input(name, value)
+            if name in self.inputs and value is not None and not is_one_number(value):
+                self._check_tensor_input(name, value)
         return {name: keywords[name] for name in self.inputs if keywords.get(name) is not None}
 
+    def _check_tensor_input(self, name: str, value: object) -> None:
+        if all(rule.per_tensor for _, rule in self._takers[name]) and not isinstance(value, str):
+            if any(has_gate(placed, "wait") for placed in self.stages):
+                warnings.warn(
+                    f"accumulate does not add up the tensors of {name!r}. Only those of a window's last call count.",
+                    stacklevel=2,
+                )
+        elif isinstance(value, Tensor):
+            raise ValueError(f"The input {name!r} must be one number, but has shape {tuple(value.shape)}.")
+        else:
+            raise TypeError(f"The input {name!r} must be a number or a tensor, but is {brief(value)}.")
+
     def require_inputs(self, given: Collection[str]) -> None:
+        """Those of the rules that run once. `require_own_inputs` checks the others."""
+        for name in (name for name, complaint in self.inputs.items() if complaint and name not in given):
+            for placed, rule in self._takers[name]:
+                if not rule.per_tensor and _needs(rule, name):
+                    raise TypeError(_complaint(placed, rule, name))
+
+    def require_own_inputs(
+        self, given: Mapping[str, Any], params: Callable[[], Iterable[tuple[str, Route, bool]]]
+    ) -> None:
+        """`params` gives each parameter's name and route, and whether it has a gradient."""
         for name, complaint in self.inputs.items():
-            if complaint and name not in given:
-                raise TypeError(complaint)
+            if complaint and isinstance(tensors := given.get(name, {}), Mapping):
+                for param, route, has_gradient in params():
+                    found = self.taker(name, route, has_gradient) if param not in tensors else None
+                    if found and _needs(found[1], name):
+                        raise TypeError(_complaint(*found, name, param))
+
+    def taker(self, name: str, route: Route, has_gradient: bool) -> tuple[PlacedStage, Rule] | None:
+        """A rule that would get this input for such a parameter. One that has no default for it comes first."""
+        takers = [(placed, rule) for placed, rule in self._takers[name] if placed.is_on(route)]
+        running = (each for each in takers if has_gradient or each[1].always)
+        return max(running, key=lambda each: _needs(each[1], name), default=None)
+
+    def combination(self, name: str) -> str:
+        """How the tensors of an input combine, over ranks and over calls of `observe`."""
+        return "max" if any(name in rule.maxima for _, rule in self._takers[name]) else "mean"
 
     def _place(self, items: tuple[Item, ...], path: Route, names: "_Names") -> Steps:
         check_limit("The number of partitions inside one another", len(path), MOST_NESTED_PARTITIONS)
@@ -173,8 +222,12 @@ class ResolvedChain:
                 for name in (*rule.required, *rule.optional):
                     if name not in known and name not in offered:
                         taken.setdefault(placed.name, []).append(name)
+                        self._takers.setdefault(name, []).append((placed, rule))
+                        # A step that is not given this input gets a key in its place.
+                        if name == RANDOM_KEY and name in rule.required:
+                            placed.draws = f"draws of {placed.name}"
                         if not self.inputs.get(name):
-                            self.inputs[name] = _complaint(placed, rule, name) if name in rule.required else None
+                            self.inputs[name] = _complaint(placed, rule, name) if _needs(rule, name) else None
                 offered.update(dict.fromkeys((*rule.offers, *rule.totals)))
 
         along_routes(self.steps, visit, {})
@@ -213,7 +266,11 @@ def _follow(steps: Steps, choose: Callable[[Partition], str | None]) -> Route:
 def _name_hyperparameters(placed: PlacedStage, later: dict[str, None]) -> None:
     for spec in placed.stage.hyperparameters:
         full_name = f"{placed.name}.{spec.name}"
-        is_shared = any(rule.takes(spec.name) for rule in placed.stage.rules if not rule.per_tensor)
+        is_shared = any(
+            rule.takes(spec.name) or (spec.name == SEED and RANDOM_KEY in rule.required)
+            for rule in placed.stage.rules
+            if not rule.per_tensor
+        )
         key = full_name if spec.name in later else spec.name
         placed.hyperparameters[spec.name] = PlacedHyperparameter(spec, key, full_name, is_shared)
         later[spec.name] = None
@@ -236,16 +293,18 @@ def _schedule_rule(hyperparameters: tuple[HyperparameterSpec, ...]) -> Rule | No
     return evaluate_schedules if schedules else None
 
 
-def _complaint(placed: PlacedStage, rule: Rule, name: str) -> str:
+def _needs(rule: Rule, name: str) -> bool:
+    return name in rule.required and name != RANDOM_KEY
+
+
+def _complaint(placed: PlacedStage, rule: Rule, name: str, param: str | None = None) -> str:
+    whose, value = ("", "...") if param is None else (f" for the parameter {param!r}", f"{{{param!r}: ...}}")
     return (
-        f"{placed.name} needs the input {name!r}, but this step got none. Call step({name}=...), call "
-        f"observe({name}=...) before step(), or pass {name}=... to the transform. {rule.hint}"
+        f"{placed.name} needs the input {name!r}{whose}, but this step got none. Call step({name}=...), call "
+        f"observe({name}=...) before step(), or pass {name}=... to the transform. "
+        + (rule.hint or f"Give one number for all parameters, or a tensor for each, as in {value}." * rule.per_tensor)
     ).strip()
 
 
-def _check_input(name: str, value: object) -> None:
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise ValueError(f"The input {name!r} must be one number, but has shape {tuple(value.shape)}.")
-    elif not hasattr(value, "__float__"):
-        raise TypeError(f"The input {name!r} must be a number or a tensor, but is {brief(value)}.")
+def is_one_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")

@@ -59,7 +59,8 @@ class Rule:
     start: int = 0
     in_buckets: bool = False
     batch_dims: bool = False
-    basis: str | None = None
+    basis: str | None = None  # Also "project" and "restore", around a subspace. See `subspaces.py`.
+    maxima: tuple[str, ...] = ()
 
     @property
     def is_periodic(self) -> bool:
@@ -89,6 +90,7 @@ def each_tensor(
     in_buckets: bool = False,
     batch_dims: bool = False,
     basis: Literal["enter", "leave"] | None = None,
+    maxima: Iterable[str] = (),
 ) -> Callable[[Function], Rule]:
     """Decorate a rule `(state, grad, param, **keywords)` that runs on each tensor and returns an `Output`.
 
@@ -114,6 +116,8 @@ def each_tensor(
             dimensions, or one more in front.
         basis: "enter" if the rule rotates the update into another basis, and "leave" if it rotates it back. A mask on
             the elements does not apply to the rules in between.
+        maxima: Inputs with a tensor for each parameter, of which ranks and calls of `observe` take the maximum. Of all
+            other inputs they take the mean.
     """
     check_count("every", every, 1)
     check_count("start", start, 0)
@@ -129,7 +133,10 @@ def each_tensor(
     def declare(function: Function) -> Rule:
         keywords = signature_keywords(function, ("state", "grad", "param"))
         rule = Rule(function, True, *keywords, names(offers), names(metrics), dict(totals or {}), gate, always, final)
-        return replace(rule, every=every, start=start, in_buckets=in_buckets, batch_dims=batch_dims, basis=basis)
+        if unknown := [name for name in names(maxima) if not rule.takes(name)]:
+            raise ValueError(f"maxima names {brief(unknown)}, but {rule!r} takes no such keyword.")
+        running = {"every": every, "start": start, "in_buckets": in_buckets, "batch_dims": batch_dims}
+        return replace(rule, **running, basis=basis, maxima=names(maxima))  # type: ignore[arg-type]
 
     return declare
 

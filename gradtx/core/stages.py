@@ -91,6 +91,7 @@ class Stage:
     remainders: tuple[Remainder, ...] = ()  # A parameter has the entry of one at most.
     refit: Callable[[Entries, Entries], Entries] | None = None
     min_state_bits: Mapping[str, int] = field(default_factory=dict)
+    shape_in_subspace: Callable[[Shape], Shape] | None = None  # From the parameter's. See `subspaces.py`.
     describer_for: Callable[[str], Describer] = field(init=False)  # By the parameter's name.
     _described: Callable[[str, Shape, torch.dtype, Outline], tuple[tuple[Any, ...], ...]] = field(init=False)
 
@@ -144,8 +145,10 @@ class Stage:
     def initial_entries(self, name: str, param: Tensor, encoder: Encoder = encoded_in_pieces) -> Entries:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
-            entries = _made_by(self.init, param, name)
-            stored = self.coding(param, entries, name).encode(entries, param, name, encoder)
+            shape = self._seen_shape(param)
+            seen = param if shape is None else torch.zeros(shape, dtype=param.dtype, device=param.device)
+            entries = _made_by(self.init, seen, name)
+            stored = self.coding(param, entries, name).encode(entries, seen, name, encoder)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot take the parameter {name!r}: {error}") from error
         # What a codec has narrowed is a copy already, and wide copies would set the peak of a run's memory.
@@ -156,8 +159,17 @@ class Stage:
         if not entries:
             return {}
         outline = tuple([(name, _shape(entry), entry.dtype) for name, entry in entries.items()])
-        described = self._described(param_name, _shape(param), param.dtype, outline)
-        return {name: EntrySpec(*fields) for name, fields in zip(entries, described, strict=True)}
+        shape = self._seen_shape(param)
+        described = self._described(param_name, shape or _shape(param), param.dtype, outline)
+        specs = {name: EntrySpec(*fields) for name, fields in zip(entries, described, strict=True)}
+        if shape is None:
+            return specs
+        return {name: spec._replace(dims=None if spec.dims else spec.dims, block=0) for name, spec in specs.items()}
+
+    def _seen_shape(self, param: Tensor) -> Shape | None:
+        """That of the tensors that the rules work on, unless it is the parameter's."""
+        shape = self.shape_in_subspace and self.shape_in_subspace(_shape(param))
+        return None if shape is None or shape == _shape(param) else shape
 
     def coding(self, param: Tensor, entries: Entries, param_name: str) -> Coding:
         return Coding(self.codec, self.describe(param, entries, param_name) if self.codec else {})

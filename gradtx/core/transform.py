@@ -12,8 +12,9 @@ from gradtx.core.calls import Built, factory
 from gradtx.core.devices import HOST, without_autocast
 from gradtx.core.engine import ParamInFlight, Step, StepHooks
 from gradtx.core.entries import Coding
+from gradtx.core.inputs import by_parameter
 from gradtx.core.messages import brief
-from gradtx.core.migration import upgraded, with_clocks
+from gradtx.core.migration import upgraded, with_clocks, with_draws
 from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.placing import SCHEDULE_COUNT, PlacedStage, Route
 from gradtx.core.resolving import CHAIN, ResolvedChain
@@ -49,6 +50,7 @@ class Transform(Built):
         device, dtype = home_device(real.values()), metric_dtype(real.values())
         own = ["skipped", *self._resolved.summaries(routes.items())]
         state: TreeState = {CHAIN: {"metrics": {name: torch.zeros((), dtype=dtype, device=device) for name in own}}}
+        state = with_draws(self._resolved, state)
         passing = self._resolved.names_by_stage(routes.items())
         for placed in self._resolved.stages:
             names = passing[placed.name]
@@ -67,9 +69,12 @@ class Transform(Built):
         return state
 
     def __call__(self, state: TreeState, grads: PyTree, params: PyTree, /, **inputs: Any) -> tuple[PyTree, TreeState]:
-        """Take one step. `inputs` holds inputs such as `loss`, and hyperparameters for this call alone."""
+        """Take one step. `inputs` holds inputs such as `loss`, and hyperparameters for this call alone.
+
+        An input that only rules for each tensor take may be a tree like `params`.
+        """
         resolved, tree = self._resolved, Flattened(params)
-        given = resolved.split_keywords(inputs)
+        given = by_parameter(resolved.split_keywords(inputs), tree.tensors)
         resolved.require_inputs(given)
         flat_grads = tree.match(grads, "grads")
         device = home_device(tree.tensors.values())
@@ -83,6 +88,11 @@ class Transform(Built):
         }
         routes = {name: resolved.route(name, param) for name, param in tree.tensors.items()}
         state = checked_state(resolved, state, routes)
+        with_elements = [name for name, param in tree.tensors.items() if param.numel()]
+        resolved.require_own_inputs(
+            given, lambda: [(at, routes[at], flat_grads[at] is not None) for at in with_elements]
+        )
+        numbers = {name: wide_scalar(each, device) for name, each in given.items() if not isinstance(each, dict)}
         in_flight = []
         for name, param in tree.tensors.items():
             grad = flat_grads[name]
@@ -95,15 +105,17 @@ class Transform(Built):
                 for each in stages
                 if resolved.gates_elements or each.stage.codec
             }
-            in_flight.append(ParamInFlight(name, route, real, update, entries, specs, hyperparameters[param.device]))
+            own = {key: as_real(each[name]) for key, each in given.items() if key not in numbers and name in each}
+            in_flight.append(
+                ParamInFlight(name, route, real, update, entries, specs, hyperparameters[param.device], own)
+            )
         shared = {name: part["shared"] for name, part in state.items() if "shared" in part}
         if (skips := state[CHAIN]["metrics"].get("skipped_total")) is None:  # Format 1 may lack it.
             skips = state[CHAIN]["metrics"]["skipped"]
-        shared[CHAIN] = {"skips": skips}
+        shared[CHAIN] = shared.get(CHAIN, {}) | {"skips": skips}
         step = Step(StepHooks(), device, shared, hyperparameters[device])
-        inputs = {name: wide_scalar(value, device) for name, value in given.items()}
         with without_autocast(*devices):
-            step.run(resolved, [own for own in in_flight if own.param.numel()], inputs)
+            step.run(resolved, [own for own in in_flight if own.param.numel()], numbers)
         updates = [None if own.update is None else as_given(own.update, tree.tensors[own.name]) for own in in_flight]
         return tree.rebuild(updates), _next_state(state, step, in_flight, resolved.summaries(routes.items()))
 
@@ -155,13 +167,17 @@ def metrics(state: TreeState) -> dict[str, Tensor]:
     return {name: value for part in state.values() for name, value in part.get("metrics", {}).items()}
 
 
-def eval_params(transform: Transform, state: TreeState, params: PyTree) -> PyTree:
-    """The weights to evaluate with: a moving average, say. A parameter that has none is returned as it is."""
+def eval_params(transform: Transform, state: TreeState, params: PyTree, which: str | None = None) -> PyTree:
+    """The weights to evaluate with: a moving average, say. A parameter that has none is returned as it is.
+
+    If the chain keeps several averages, `which` is the name of one. The default is the first.
+    """
     tree = Flattened(params)
     weights: list[Tensor | None] = []
     resolved = transform._resolved
+    resolved.check_evaluated(which)
     for name, param in tree.tensors.items():
-        for placed in (each for each in resolved.stages_on(resolved.route(name, param)) if each.stage.eval_weights):
+        if placed := resolved.evaluated(resolved.route(name, param), which):
             part, real = state.get(placed.name, {}), as_real(param)
             if (entries := part.get("params", {}).get(name) if placed.stage.init else {}) is not None:
                 entries = upgraded(placed.stage, name, real, entries)
@@ -205,7 +221,7 @@ def metric_dtype(params: Iterable[Tensor]) -> torch.dtype:
 def checked_state(resolved: ResolvedChain, state: TreeState, routes: dict[str, Route]) -> TreeState:
     if not isinstance(state, dict) or CHAIN not in state:
         raise TypeError("A transform is called as tx(state, grads, params), with a state from tx.init(params).")
-    state, passing = with_clocks(resolved, state, routes), resolved.names_by_stage(routes.items())
+    state, passing = with_draws(resolved, with_clocks(resolved, state, routes)), resolved.names_by_stage(routes.items())
     for name in state:
         if name != CHAIN and name not in passing:
             raise ValueError(f"The state has a stage {name!r}, which this chain lacks. Make it with this chain's init.")
@@ -227,7 +243,7 @@ def _next_state(
     for name, sources in summaries.items():
         if found := [values[each].to(skipped.device) for each in sources if each in values]:
             values[name] = torch.stack(found).amax()
-    state = {**state, CHAIN: {"metrics": dict.fromkeys(["skipped", *summaries], skipped)}}
+    state = {**state, CHAIN: {**state[CHAIN], "metrics": dict.fromkeys(["skipped", *summaries], skipped)}}
     by_name = {own.name: own.state for own in in_flight}
     following: TreeState = {}
     for stage, part in state.items():
@@ -235,7 +251,7 @@ def _next_state(
         if "params" in part:
             following[stage]["params"] = {name: dict(by_name[name][stage]) for name in part["params"]}
         if "shared" in part:
-            following[stage]["shared"] = dict(step.shared[stage])
+            following[stage]["shared"] = {name: step.shared[stage][name] for name in part["shared"]}
         if "metrics" in part:
             following[stage]["metrics"] = {
                 name: values[name].to(old.device, old.dtype) if name in values else torch.zeros_like(old)

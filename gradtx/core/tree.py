@@ -18,7 +18,7 @@ class Flattened:
         leaves, self._structure = optree.tree_flatten(params)
         self.tensors: dict[str, Tensor] = {}
         for accessor, leaf in zip(self._structure.accessors(), leaves, strict=True):
-            name = ".".join([str(getattr(step, "field", step.entry)) for step in accessor]) or "param"
+            name = dotted_name(accessor)
             if name in self.tensors:
                 raise ValueError(f"params has two tensors with the dotted name {name!r}. Rename one.")
             check_parameter(name, leaf)
@@ -38,6 +38,10 @@ class Flattened:
 
     def rebuild(self, leaves: list[Tensor | None]) -> PyTree:
         return self._structure.unflatten(leaves)
+
+
+def dotted_name(accessor: optree.PyTreeAccessor) -> str:
+    return ".".join([str(getattr(step, "field", step.entry)) for step in accessor]) or "param"
 
 
 def check_parameter(name: str, param: object) -> None:

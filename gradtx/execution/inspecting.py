@@ -90,7 +90,7 @@ class Inspector:
                 self._check.addresses[self.parameters.gradient_position(member)] = memory.address(part)
         bump_versions = partial(self._check.bump_versions, written)
         misfits = frozenset(odd_strides | self._odd_strides)
-        return StepTensors(written, grads, self._addresses, misfits, bump_versions, tuple(sparse))
+        return StepTensors(written, grads, self._addresses, misfits, bump_versions, self._check.overlaps, tuple(sparse))
 
     def _remember(self, member: TrackedParam, grad: Tensor, is_alike: bool) -> None:
         # Listing a gradient in vain costs a second look, so that is the side to be on if this is interrupted.

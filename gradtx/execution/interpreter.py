@@ -24,7 +24,7 @@ from gradtx.core.tree import as_real
 from gradtx.execution.foresight import Foresight, counts_among
 from gradtx.execution.program import Level
 from gradtx.tensors import counts
-from gradtx.tensors.parameters import ParameterSet, Role, Slot, Slots, StepTensors, TrackedParam, by_stage
+from gradtx.tensors.parameters import ParameterSet, Role, Slot, Slots, StepTensors, TrackedParam, by_stage, inputs_among
 from gradtx.tensors.waits import Waits
 
 
@@ -108,7 +108,8 @@ class Interpreter:
             specs = by_stage({slot: operand.spec for slot, operand in member.slots.items()})
             state, given = _state(member.slots, written), hyperparameters(member.group, member.route, param.device)
             update = None if grad is None else as_real(grad)
-            return ParamInFlight(member.name, member.route, param, update, state, specs, given)
+            inputs = {name: written[each.tensor.position] for name, each in inputs_among(member.slots).items()}
+            return ParamInFlight(member.name, member.route, param, update, state, specs, given, inputs)
 
         shared, in_flight = _state(parameters.shared, written), list(map(in_flight_of, parameters.members))
         step = Step(self._hooks, device, shared, resolved.shared_values(scalars[:first_input], device))

@@ -10,15 +10,17 @@ from torch import Tensor
 from gradtx.core.devices import without_autocast
 from gradtx.core.entries import EntrySpecs
 from gradtx.core.hyperparameters import Scalar
+from gradtx.core.inputs import by_parameter
 from gradtx.core.numerics import working_dtype
 from gradtx.core.ordering import gives_updates
 from gradtx.core.placing import Route
-from gradtx.core.resolving import CHAIN
+from gradtx.core.resolving import CHAIN, is_one_number
 from gradtx.core.transform import Transform, TreeState, home_device
 from gradtx.core.tree import Flattened, PyTree, as_real
 from gradtx.execution.inspecting import Inspector, fallback_reason
 from gradtx.execution.metrics import Metrics, shown_positions
 from gradtx.execution.stepper import Stepper, warn_once
+from gradtx.execution.tensor_inputs import Inputs
 from gradtx.tensors import memory
 from gradtx.tensors.allocating import Recycler
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, Slots, TensorSpec, TrackedParam
@@ -42,6 +44,8 @@ class PureStepper:
     def step(self, state: PyTree, grads: PyTree, params: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, Any]:
         resolved = self._tx._resolved
         given = resolved.split_keywords(keywords)
+        if not all(map(is_one_number, given.values())):
+            given = by_parameter(given, Flattened(params).tensors)
         resolved.require_inputs(given)
         chosen = {each.full_name: each.choose(keywords, {}) for each in resolved.hyperparameters}
         (leaves, structure), (entries, layout) = optree.tree_flatten(params), optree.tree_flatten(state)
@@ -49,7 +53,7 @@ class PureStepper:
             flat_grads = [_dense(grad) for grad in structure.flatten_up_to(grads)]
         except ValueError:
             raise NotFused from None
-        scalars = [each for own in (*chosen.values(), given.values()) for each in own]
+        scalars = [each for own in (*chosen.values(), optree.tree_leaves(given)) for each in own]
         tensors = (*leaves, *entries, *flat_grads, *scalars)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
             raise NotFused("an argument requires grad. Call it under torch.no_grad(), unless you differentiate it")
@@ -138,7 +142,7 @@ class _Call:
         entries: list[Tensor],
         grads: list[Any],
         chosen: dict[str, tuple[Scalar, ...]],
-        inputs: dict[str, Scalar],
+        inputs: Inputs,
     ) -> tuple[list[Any], list[Tensor]] | None:
         """The leaves of the results and of the state. None if the tensors are not of the call's kinds."""
         written = self._written(params, entries)
@@ -151,7 +155,7 @@ class _Call:
         in_place = written[len(params) : len(params) + len(self._read)] if self._donate else []
         changed = [each for each, at in zip(in_place, self._read, strict=False) if at not in self._replaced]
         tensors = tensors._replace(bump_versions=lambda _: torch.autograd.graph.increment_version(changed))
-        given = {name: each if isinstance(each, Tensor) else float(each) for name, each in inputs.items()}
+        given = {name: each if isinstance(each, Tensor | dict) else float(each) for name, each in inputs.items()}
         with without_autocast(self._device):
             metrics = self._stepper.step(self._resolved, self._parameters, tensors, self._scalars(chosen), given)
         self._metrics, vector = self._find_metrics(metrics) if self._metrics is None else self._metrics, metrics.vector

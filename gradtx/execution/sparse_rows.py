@@ -15,7 +15,16 @@ from torch import Tensor
 from gradtx import compiler
 from gradtx.core.resolving import ResolvedChain
 from gradtx.tensors.memory import address, contiguous_strides
-from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
+from gradtx.tensors.parameters import (
+    Operand,
+    ParameterSet,
+    Role,
+    Slot,
+    StepTensors,
+    TensorSpec,
+    TrackedParam,
+    inputs_among,
+)
 from gradtx.torch_internals import sparse_parts
 
 _LEAST_CAPACITY = 16
@@ -74,21 +83,17 @@ class SparseRows:
                 grads[position], addresses[parameters.gradient_position(member)] = dense, address(dense)
             if room := self._rooms.get(position):
                 padded = torch.nn.functional.pad(rows, (0, room.capacity - len(rows)))
+                inputs = {operand.tensor.position for operand in inputs_among(member.slots).values()}
                 for spec, dim in _by_row(member):
                     whole, at = written[spec.position], spec.position
                     written[at] = whole.index_select(dim, padded).contiguous()
                     addresses[at] = address(written[at])
-                    copies += [(whole, dim, rows, written[at])] * (grad is not None)
+                    copies += [(whole, dim, rows, written[at])] * (grad is not None and at not in inputs)
                 positions += [_positions(padded, member.param.shape)] if room.needs_positions else []
 
-        def bump_versions(pairs: Tensor) -> None:
-            tensors.bump_versions(pairs - pairs.new_tensor([0, len(positions)]) if positions and len(pairs) else pairs)
-
-        if positions:
-            added = addresses.new_tensor(list(map(address, positions)))
-            addresses = torch.cat([addresses[: len(written)], added, addresses[len(written) :]])
         misfits = tensors.odd_strides.union(tensors.sparse)
-        return Picked(StepTensors(written + positions, grads, addresses, misfits, bump_versions), copies)
+        picked = tensors._replace(written=written, grads=grads, addresses=addresses, odd_strides=misfits, sparse=())
+        return Picked(picked.with_more(positions), copies)
 
     def parameters(self) -> ParameterSet:
         """The description of what `pick` gives."""

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Program
 from gradtx.execution.sparse_rows import Picked, Room, SparseRows
+from gradtx.execution.tensor_inputs import Inputs, Layout, TensorInputs
 from gradtx.tensors.collectives import Collectives, Disagreement
 from gradtx.tensors.parameters import ParameterSet, StepTensors, by_stage
 
@@ -31,7 +32,13 @@ class Choice(NamedTuple):
     metric_positions: dict[str, int]
 
 
-_Choices: TypeAlias = dict[tuple[ResolvedChain, tuple[str, ...], tuple[Room, ...]], Choice]
+class _Programs:
+    """Those for one parameter set. A step's tensor inputs and sparse rows make further sets of it."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self.parameters, self.inputs = parameters, TensorInputs(parameters)
+        self.rows: dict[Layout, SparseRows] = {}
+        self.choices: dict[tuple[ResolvedChain, tuple[str, ...], Layout, tuple[Room, ...]], Choice] = {}
 
 
 class Stepper:
@@ -49,12 +56,11 @@ class Stepper:
         self._warn = warn or warn_once("gradtx runs eagerly, which is slower")
         self.collectives = Collectives(replica_group)
         self.metrics: Metrics | None = None
-        self.last: tuple[ResolvedChain, tuple[str, ...]] | None = None  # The chain and the inputs of the last step.
+        self.last: tuple[ResolvedChain, dict[str, Any]] | None = None  # The last step's chain, and its inputs' forms.
         self.last_program: Program | None = None
-        self._parameters: ParameterSet | None = None
-        self._choices: _Choices = {}
-        self._waiting: list[tuple[ParameterSet, _Choices, SparseRows]] = []  # For their next turn.
-        self._rows: SparseRows | None = None
+        self._programs: _Programs | None = None
+        self._waiting: list[_Programs] = []  # For their next turn.
+        self._rows: SparseRows | None = None  # Of the last step.
         self._captured: set[Program] = set()
         self._damage: str | None = None
 
@@ -64,20 +70,18 @@ class Stepper:
         parameters: ParameterSet,
         tensors: StepTensors,
         scalars: list[Scalar],
-        inputs: dict[str, Scalar],
+        inputs: Inputs,
         on_write: Callable[[], None] = lambda: None,
     ) -> Metrics:
         """Take a step, and call `on_write` as a part of it. It must follow `collectives.start_step`."""
         is_captured = is_capturing(parameters.metric_device)
-        if is_captured and (reason := self._why_not_captured(parameters, tensors, resolved, tuple(inputs))):
-            raise _capture_error(reason)
-        self.last = resolved, tuple(inputs)
-        (program, positions), picked = self.choose(parameters, tensors, *self.last)
-        self.last_program = program
+        (program, positions), picked = self.choose(parameters, tensors, resolved, inputs, is_captured)
+        self.last, self.last_program = (resolved, {name: _outline(each) for name, each in inputs.items()}), program
         if is_captured:
             # The graph will read this program's tables at every replay, whatever takes its place here.
             self._captured.add(program)
-        with program.prepare(picked.tensors, [*scalars, *inputs.values()]) as write:
+        numbers = [each for each in inputs.values() if not isinstance(each, dict)]
+        with program.prepare(picked.tensors, [*scalars, *numbers]) as write:
             self.collectives.check_before_writing()
             with self.changing("a step"):
                 self.metrics = Metrics(positions, write())
@@ -91,16 +95,6 @@ class Stepper:
         """It comes before state is made or an input crosses ranks, since either would spoil a capture."""
         if is_capturing(device) and (self.metrics is None or self.collectives.were_used):
             raise _capture_error("it has collectives" if self.metrics is not None else _NO_PROGRAM)
-
-    def _why_not_captured(
-        self, parameters: ParameterSet, tensors: StepTensors, resolved: ResolvedChain, inputs: tuple[str, ...]
-    ) -> str | None:
-        if parameters.devices != [parameters.device]:
-            return "the parameters are on several devices"
-        if tensors.sparse or (self._rows and self._rows.rooms):
-            return "a gradient is sparse, and the host must count its rows"
-        choice = self._choices.get((resolved, inputs, ())) if parameters == self._parameters else None
-        return choice.program.why_not_captured(tensors) if choice else _NO_PROGRAM
 
     @contextmanager
     def changing(self, what: str) -> Iterator[None]:
@@ -123,6 +117,19 @@ class Stepper:
     def mark_damaged(self, reason: str) -> None:
         self._damage = reason
 
+    def program_like_the_last(self, parameters: ParameterSet, tensors: StepTensors, resolved: ResolvedChain) -> Program:
+        """For inputs like the last step's. Before the first, each required input is one number."""
+        resolved, forms = self.last or (resolved, {name: 0.0 for name, needed in resolved.inputs.items() if needed})
+        inputs = {
+            name: {
+                key: torch.empty(shape, dtype=dtype, device=parameters.device) for key, (shape, dtype) in form.items()
+            }
+            if isinstance(form, dict)
+            else form
+            for name, form in forms.items()
+        }
+        return self.choose(parameters, tensors, resolved, inputs)[0].program
+
     def explain_rows(self) -> list[str]:
         return self._rows.explain() if self._rows else []
 
@@ -134,27 +141,47 @@ class Stepper:
             raise self.damage_error()
 
     def choose(
-        self, parameters: ParameterSet, tensors: StepTensors, resolved: ResolvedChain, inputs: tuple[str, ...]
+        self,
+        parameters: ParameterSet,
+        tensors: StepTensors,
+        resolved: ResolvedChain,
+        inputs: Inputs,
+        is_captured: bool = False,
     ) -> tuple[Choice, Picked]:
         """The program, and the tensors as it takes them."""
-        if self._rows is None or (parameters is not self._parameters and parameters != self._parameters):
-            known = next((each for each in self._waiting if each[0] == parameters), None)
-            known = known or (parameters, {}, SparseRows(parameters, may_interpret=self.compile is False))
-            others = [each for each in self._waiting if each is not known][-_MOST_TURNS:]
-            self._waiting = [*others, known] if parameters.takes_turns else []
-            _, self._choices, self._rows = known
-        self._parameters = parameters
-        picked = self._rows.pick(resolved, inputs, tensors)
-        key = resolved, inputs, self._rows.rooms
-        if key not in self._choices:
+        if is_captured and parameters.devices != [parameters.device]:
+            raise _capture_error("the parameters are on several devices")
+        if is_captured and (tensors.sparse or (self._rows and self._rows.rooms)):
+            raise _capture_error("a gradient is sparse, and the host must count its rows")
+        programs = self._programs_for(parameters)
+        layout, tensors = programs.inputs.place(resolved, inputs, tensors)
+        if layout not in programs.rows:
+            _make_room(programs.rows)
+            programs.rows[layout] = SparseRows(programs.inputs.parameters(layout), may_interpret=self.compile is False)
+        rows = self._rows = programs.rows[layout]
+        numbers = tuple(name for name, each in inputs.items() if not isinstance(each, dict))
+        picked = rows.pick(resolved, numbers, tensors)
+        choice = programs.choices.get(key := (resolved, numbers, layout, rows.rooms))
+        if is_captured and (reason := choice.program.why_not_captured(tensors) if choice else _NO_PROGRAM):
+            raise _capture_error(reason)
+        if choice is None:
             names = metric_names(resolved, ((member.name, member.route) for member in parameters.tracked))
-            program = self._build(self._rows.parameters(), resolved, inputs, names)
+            program = self._build(rows.parameters(), resolved, numbers, names)
             found = program.metric_positions()
-            if len(self._choices) == _MOST_CHOICES:
-                del self._choices[next(iter(self._choices))]
+            _make_room(programs.choices)
             # An empty parameter's metrics read the zero at the end.
-            self._choices[key] = Choice(program, {name: found.get(name, -1) for name in names})
-        return self._choices[key], picked
+            choice = programs.choices[key] = Choice(program, {name: found.get(name, -1) for name in names})
+        return choice, picked
+
+    def _programs_for(self, parameters: ParameterSet) -> _Programs:
+        programs = self._programs
+        if programs is None or (parameters is not programs.parameters and parameters != programs.parameters):
+            programs = next((each for each in self._waiting if each.parameters == parameters), None)
+            programs = self._programs = programs or _Programs(parameters)
+            others = [each for each in self._waiting if each is not programs][-_MOST_TURNS:]
+            self._waiting = [*others, programs] if parameters.takes_turns else []
+        programs.parameters = parameters
+        return programs
 
     def _build(
         self, parameters: ParameterSet, resolved: ResolvedChain, inputs: tuple[str, ...], metrics: list[str]
@@ -203,6 +230,16 @@ class Stepper:
         if self.compile:
             raise RuntimeError(f"compile=True, but {error}.") from error
         self._warn(str(error))
+
+
+def _make_room(known: dict[Any, Any]) -> None:
+    if len(known) == _MOST_CHOICES:
+        del known[next(iter(known))]
+
+
+def _outline(given: Any) -> Any:
+    """Without the caller's tensors."""
+    return {name: (each.shape, each.dtype) for name, each in given.items()} if isinstance(given, dict) else 0.0
 
 
 def _capture_error(reason: str) -> RuntimeError:

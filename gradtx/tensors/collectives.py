@@ -85,6 +85,12 @@ class Collectives:
             self._listen(group, digest, sums)
         return packed
 
+    def reduce_in_place(self, group: dist.ProcessGroup, vector: Tensor, combination: str) -> None:
+        """The "mean" or the "max" over ranks, for a vector too long to copy for a rider."""
+        sent = moved(vector, self._route(group, vector.device))
+        dist.all_reduce(sent, dist.ReduceOp.MAX if combination == "max" else dist.ReduceOp.SUM, group)
+        vector.copy_(sent if combination == "max" else sent.div_(dist.get_world_size(group)))
+
     def sums_and_maxima(self, group: dist.ProcessGroup, sums: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
         """Both in one collective: each rank's maxima are summed into slots of their own."""
         if not maxima.numel():

@@ -15,7 +15,7 @@ from gradtx.core.devices import HOST
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
-from gradtx.tensors.memory import Strides, contiguous_strides, plain
+from gradtx.tensors.memory import Span, Strides, address, contiguous_strides, plain
 from gradtx.tensors.sharding import Shards
 from gradtx.tensors.subclasses import Unwrapping
 
@@ -45,6 +45,7 @@ class Role(Enum):
     NEW_ENTRY = auto()  # It writes the new value of the `OLD_ENTRY` of the same name here.
     UPDATE = auto()  # It writes the update here, and leaves the parameter alone.
     NEW_PARAM = auto()  # It writes the moved parameter here, and leaves the parameter alone.
+    INPUT = auto()  # The parameter's own tensor of one of the step's inputs, which it only reads.
     POSITIONS = auto()  # If it steps only some rows, it reads here where each element lies in the whole parameter.
 
 
@@ -91,6 +92,10 @@ def by_stage(values: Mapping[Slot, T]) -> dict[str, dict[str, T]]:
     for slot in (slot for slot in values if slot.is_state):
         state.setdefault(slot.stage, {})[slot.name] = values[slot]
     return state
+
+
+def inputs_among(values: Mapping[Slot, T]) -> dict[str, T]:
+    return {slot.name: value for slot, value in values.items() if slot.role is Role.INPUT}
 
 
 def can_stay_with_owner(spec: EntrySpec, shape: Sequence[int]) -> bool:
@@ -203,9 +208,22 @@ class StepTensors(NamedTuple):
     odd_strides: frozenset[int]  # The positions of gradients that lie in memory unlike their parameters.
     # Takes pairs of positions, of a tensor and of a flag, and tells autograd that those with a set flag change.
     bump_versions: Callable[[Tensor], None]
+    overlaps: Callable[[Span], bool]  # Whether that memory is written.
     sparse: tuple[int, ...] = ()  # The positions of gradients that are still sparse, by rows, and so have no address.
     # The parameters of a subclass, by position. Plain tensors stand for them in `written`.
     wrapped: Sequence[tuple[int, Tensor, Unwrapping]] = ()
+
+    def with_more(self, tensors: Sequence[Tensor]) -> "StepTensors":
+        """For slots that only this step has, and that it does not write."""
+        if not tensors:
+            return self
+        count, added = len(self.written), self.addresses.new_tensor(list(map(address, tensors)))
+
+        def bump_versions(pairs: Tensor) -> None:
+            self.bump_versions(pairs - pairs.new_tensor([0, len(tensors)]) if len(pairs) else pairs)
+
+        addresses = torch.cat([self.addresses[:count], added, self.addresses[count:]])
+        return self._replace(written=[*self.written, *tensors], addresses=addresses, bump_versions=bump_versions)
 
     def params(self, count: int) -> list[Tensor]:
         """The tracked parameters, as the user has them."""

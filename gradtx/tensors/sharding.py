@@ -79,6 +79,17 @@ class Shards:
             position = position * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
         return position * math.prod(self.split(axis).longest for axis in range(len(self.shape)))
 
+    def offset(self, axis: int) -> int:
+        """The first index along `axis` that this rank holds."""
+        split, position = self.split(axis), 0
+        for dim in split.mesh_dims:
+            position = position * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
+        return int(split.parts[position][0]) if len(split.parts[position]) else 0
+
+    def has_gaps(self, axis: int) -> bool:
+        """Whether some rank holds indices along `axis` that are not one run."""
+        return any(len(part) and int(part[-1] - part[0]) >= len(part) for part in self.split(axis).parts)
+
     def mesh_dims(self, axes: Sequence[int] | None) -> tuple[int, ...]:
         """The dimensions of the mesh over which any of `axes`, or any axis at all, is split."""
         return tuple(

@@ -1,6 +1,6 @@
 """Searches for an example that breaks a law, and reports the smallest one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import hypothesis
@@ -45,6 +45,7 @@ def check_transform(
     params: st.SearchStrategy[PyTree] | None = None,
     example: Example | None = None,
     max_examples: int = 20,
+    tensor_inputs: Mapping[str, Callable[[Tensor], Tensor | None]] | None = None,
 ) -> None:
     """Check that a transform obeys the `LAWS`, and raise `LawViolation` if not. The search is seeded.
 
@@ -56,6 +57,9 @@ def check_transform(
         example: Check this example alone.
         max_examples: For each law. "compiled" and "fused" get a quarter, since each may build kernels.
             "narrow_state" makes one long run for each branch of the chain, which takes some seconds.
+        tensor_inputs: The inputs that have a tensor for each parameter. Each function gets normal numbers in a
+            parameter's shape, and gives its tensor or None, as in `{"hessian": torch.square}`. An input that has a
+            default is left out on every second step.
     """
     chosen, waived = names(LAWS if only is None else only), names(waive)
     if only is None and "compiled" in waived:
@@ -65,6 +69,8 @@ def check_transform(
             raise ValueError(f"There is no law {brief(name)}. {nearest(name, LAWS)}")
     if not set(chosen) - set(waived):
         raise ValueError("only and waive leave no law to check.")
+    for name in (name for name in tensor_inputs or () if name not in tx._resolved.inputs):
+        raise ValueError(f"tensor_inputs has {brief(name)}, which no stage takes. {nearest(name, tx._resolved.inputs)}")
     if params is None and example is None:
         params = param_trees(ranks=_accepted_ranks(tx))
     laws = [name for name in chosen if name not in waived]
@@ -74,7 +80,11 @@ def check_transform(
             _search(
                 name,
                 _once_for_each_route(tx) if name == "narrow_state" else partial(LAWS[name], tx),
-                st.just(example) if example else examples(params, extreme=name in _FOR_EXTREME_VALUES),
+                st.just(example)
+                if example
+                else examples(params, extreme=name in _FOR_EXTREME_VALUES, tensor_inputs=tensor_inputs).map(
+                    partial(_with_gaps, tx)
+                ),
                 max(1, max_examples // 4) if name in ("compiled", "fused") else max_examples,
                 f"{brief(tx)} breaks the law {name!r}. {LAWS[name].__doc__}",
                 f"check_transform(tx, only=[{name!r}], example=example)",
@@ -127,6 +137,13 @@ def check_matches_optimizer(
     )
     with progress.showing("comparing with the optimizer"):
         _search("matches_optimizer", compare, strategy, max_examples, f"{brief(tx)} differs from the optimizer.", call)
+
+
+def _with_gaps(tx: gx.Transform, example: Example) -> Example:
+    for inputs in example.inputs[1::2]:
+        for name in [name for name in inputs if not tx._resolved.inputs[name]]:
+            del inputs[name]
+    return example
 
 
 def _once_for_each_route(tx: gx.Transform) -> Callable[[Example], None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import optree
@@ -16,22 +16,29 @@ from gradtx.core.tree import Flattened, PyTree
 
 @dataclass
 class Example:
-    """A tree of parameters, and a tree of gradients for each step. It prints as the code that makes it."""
+    """A tree of parameters, and a tree of gradients for each step. It prints as the code that makes it.
+
+    `inputs` may have, for each step, the inputs that have a tensor for each parameter, by the parameters' dotted names.
+    """
 
     params: PyTree
     grads: list[PyTree]
+    inputs: list[dict[str, dict[str, Tensor]]] = field(default_factory=list)
 
     def __repr__(self) -> str:
         params, *grads = (map_tensors(_Source, tree) for tree in (self.params, *self.grads))
-        return "\n".join(
-            ["Example(", f"    params={params},", "    grads=[", *(f"        {each}," for each in grads), "    ],", ")"]
-        )
+        lines = ["Example(", f"    params={params},", "    grads=[", *(f"        {each}," for each in grads), "    ],"]
+        return "\n".join([*lines, *[f"    inputs={map_tensors(_Source, self.inputs)},"] * bool(self.inputs), ")"])
+
+    def inputs_at(self, tx: gx.Transform, index: int) -> dict[str, Any]:
+        """The step's own, and a calm number for each other input that the transform requires."""
+        return step_inputs(tx, index) | (self.inputs[index % len(self.inputs)] if self.inputs else {})
 
     def steps(self, tx: gx.Transform) -> Iterator[tuple[PyTree, TreeState]]:
         """The updates and the state after each pure step."""
         params, state = self.params, tx.init(self.params)
         for index, grads in enumerate(self.grads):
-            updates, state = tx(state, grads, params, **step_inputs(tx, index))
+            updates, state = tx(state, grads, params, **self.inputs_at(tx, index))
             yield updates, state
             params = gx.apply_updates(params, updates)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 import gradtx as gx
 from gradtx.core.axes import STAND_IN_SIZES
 from gradtx.core.tree import Flattened, PyTree
-from gradtx.testing.example import Example, copy_of, map_tensors, step_inputs
+from gradtx.testing.example import Example, copy_of, map_tensors
 from gradtx.testing.long_run import long_run
 
 # The factors by which a size may differ. One update among millions may be far off and do no harm.
@@ -29,9 +29,9 @@ def no_mutation(tx: gx.Transform, example: Example) -> None:
     expect_same_bits(params, example.params, "init changed the parameters")
     for index, grads in enumerate(example.grads):
         arguments = {"state": state, "grads": map_tensors(copy_of, grads), "params": params}
-        before = map_tensors(torch.clone, arguments)
-        _, state = tx(*arguments.values(), **step_inputs(tx, index))
-        expect_same_bits(arguments, before, f"step {index} changed an argument")
+        before = map_tensors(torch.clone, (arguments, example.inputs))
+        _, state = tx(*arguments.values(), **example.inputs_at(tx, index))
+        expect_same_bits((arguments, example.inputs), before, f"step {index} changed an argument")
 
 
 def deterministic(tx: gx.Transform, example: Example) -> None:
@@ -62,7 +62,7 @@ def finite(tx: gx.Transform, example: Example) -> None:
     """Ordinary finite input, zero gradients included, gives finite output."""
     zeros = map_tensors(torch.zeros_like, example.params)
     for grads in (example.grads, [zeros, *example.grads, zeros]):
-        for index, (updates, state) in enumerate(Example(example.params, grads).steps(tx)):
+        for index, (updates, state) in enumerate(Example(example.params, grads, example.inputs).steps(tx)):
             for name, tensor in _named({"updates": updates, "state": state}).items():
                 step = f"step {index}" + ("" if grads is example.grads else ", after a first step of zero gradients")
                 _expect(bool(_comparable(tensor).isfinite().all()), f"{name} is not finite at {step}")
@@ -71,9 +71,9 @@ def finite(tx: gx.Transform, example: Example) -> None:
 def no_host_reads(tx: gx.Transform, example: Example) -> None:
     """No tensor's value is read on the host, where a GPU would have to be waited for."""
     list(example.steps(tx))  # A fault of another kind should not be blamed on the host.
-    params, *grads = (map_tensors(lambda tensor: tensor.to("meta"), tree) for tree in (example.params, *example.grads))
+    on_meta = map_tensors(lambda tensor: tensor.to("meta"), (example.params, example.grads, example.inputs))
     try:
-        list(Example(params, grads).steps(tx))
+        list(Example(*on_meta).steps(tx))
     except (RuntimeError, TypeError) as error:
         raise AssertionError(f"it cannot run on tensors whose values are out of reach: {error}") from error
 
@@ -85,12 +85,12 @@ def gates(tx: gx.Transform, example: Example) -> None:
     state = guarded.init(params)
     has_elements = any(param.numel() for param in Flattened(params).tensors.values())
     for index, expected in enumerate(list(example.steps(guarded)) if has_elements else ()):
-        updates, held = guarded(state, ruined, params, **step_inputs(tx, index))
+        updates, held = guarded(state, ruined, params, **example.inputs_at(tx, index))
         expect_same_bits(_without_metrics(held), _without_metrics(state), "a skipped step changed the state")
         # Arithmetic may change which NaN a NaN is.
         after, before = (map_tensors(torch.nan_to_num, each) for each in (gx.apply_updates(params, updates), params))
         expect_same_bits(after, before, "a skipped step changed a parameter")
-        updates, state = guarded(held, example.grads[index], params, **step_inputs(tx, index))
+        updates, state = guarded(held, example.grads[index], params, **example.inputs_at(tx, index))
         state["chain"] = expected[1]["chain"]  # It has counted the skip.
         expect_same_bits((updates, state), expected, "a skipped step changed the steps after it")
         params = gx.apply_updates(params, updates)
@@ -103,7 +103,7 @@ def resume(tx: gx.Transform, example: Example) -> None:
     pickled = pickle.dumps(tx)
     unbroken = train(pickle.loads(pickled), example, compile=False)
     half = len(example.grads) // 2 or 1
-    first = train(pickle.loads(pickled), Example(example.params, example.grads[:half]), compile=False)
+    first = train(pickle.loads(pickled), Example(example.params, example.grads[:half], example.inputs), compile=False)
     stream = io.BytesIO()
     torch.save(first.state_dict(), stream)
     parameters = {name: copy_of(param.detach()).requires_grad_() for name, param in snapshot(first)["params"].items()}
@@ -113,13 +113,13 @@ def resume(tx: gx.Transform, example: Example) -> None:
         second.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
     for index in range(half, len(example.grads)):
         example.set_grads(parameters, index)
-        second.step(None, **step_inputs(tx, index))
+        second.step(None, **example.inputs_at(tx, index))
     expect_same_bits(snapshot(second), snapshot(unbroken), "the resumed run differs")
 
 
 def narrow_state(tx: gx.Transform, example: Example) -> None:
     """Over a long run, updates with bfloat16 and with int8 state keep the size that they have in float32."""
-    for parameter, kind, last_step, sizes in long_run(tx, example.params):
+    for parameter, kind, last_step, sizes in long_run(tx, example):
         for dtype, (measure, limit) in itertools.product(sizes, _NARROW_STATE_LIMITS.items()):
             got, expected = (getattr(sizes[each], measure) for each in (dtype, torch.float32))
             # Where a run ends up may cancel to nothing in float32.
@@ -166,9 +166,9 @@ def fused(tx: gx.Transform, example: Example) -> None:
         before = map_tensors(torch.clone, arguments)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "fuse runs")
-            got = fast(state, grads, params, **step_inputs(tx, index))
+            got = fast(state, grads, params, **example.inputs_at(tx, index))
         expect_same_bits(arguments, before, f"step {index} changed an argument when fused")
-        updates, state = tx(state, grads, params, **step_inputs(tx, index))
+        updates, state = tx(state, grads, params, **example.inputs_at(tx, index))
         ours, theirs = _named(got), _named((updates, state))
         _expect(ours.keys() == theirs.keys(), f"{sorted(ours.keys() ^ theirs.keys())} came or went when fused")
         # The last bit of a result can tip the rounding of a 16-bit parameter, or of narrow state.
@@ -209,7 +209,7 @@ def train(tx: gx.Transform, example: Example, compile: bool) -> "gx.Optimizer":
     optimizer = _optimizer(parameters, tx, compile)
     for index in range(len(example.grads)):
         example.set_grads(parameters, index)
-        optimizer.step(None, **step_inputs(tx, index))
+        optimizer.step(None, **example.inputs_at(tx, index))
     return optimizer
 
 

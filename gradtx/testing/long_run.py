@@ -12,7 +12,7 @@ from torch import Tensor
 import gradtx as gx
 from gradtx.core.placing import Route
 from gradtx.core.tree import Flattened, PyTree
-from gradtx.testing.example import step_inputs
+from gradtx.testing.example import Example, step_inputs
 
 # Each stretch of the run is judged alone, since an error may fade or build up. Together they take 2,048 steps.
 STRETCHES = (32, 96, 384, 1536)
@@ -49,8 +49,15 @@ def routes(tx: gx.Transform, params: PyTree) -> dict[Route, str]:
     return {tx._resolved.route(name, param): name for name, param in Flattened(params).tensors.items()}
 
 
-def long_run(tx: gx.Transform, params: PyTree) -> Iterator[Finding]:
-    """One parameter on each route is enlarged, and gets gradients. All runs see the float32 run's weights."""
+def long_run(tx: gx.Transform, example: Example) -> Iterator[Finding]:
+    """One parameter on each route is enlarged, and gets gradients. All runs see the float32 run's weights.
+
+    An input that the example has in its parameters' shapes is the square of the gradient here.
+    """
+    params = example.params
+    shapes = {name: param.shape for name, param in Flattened(params).tensors.items()}
+    given = [(name, key, each) for step in example.inputs for name, own in step.items() for key, each in own.items()]
+    like_params = {name for name, _, _ in given} - {name for name, key, each in given if each.shape != shapes[key]}
     weights = {name: param.detach().float() for name, param in Flattened(params).tensors.items()}
     generator, stepped = torch.Generator().manual_seed(0), routes(tx, params)
     for route, name in stepped.items():
@@ -69,11 +76,12 @@ def long_run(tx: gx.Transform, params: PyTree) -> Iterator[Finding]:
         }
         for step in range(step, step + length):  # noqa: B020 (it counts on through the stretches)
             grads = dict.fromkeys(weights) | {name: next(source) for name, source in sources.items()}
-            moves = {}
+            squares = {name: grads[name].square() for name in sources} if like_params else {}
+            moves, inputs = {}, step_inputs(tx, step) | dict.fromkeys(like_params, squares)
             for dtype, chain in chains.items():
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "fuse runs")
-                    moves[dtype], states[dtype] = chain(states[dtype], grads, weights, **step_inputs(tx, step))
+                    moves[dtype], states[dtype] = chain(states[dtype], grads, weights, **inputs)
             for (name, dtype), summary in updates.items():
                 summary.add(moves[dtype][name])
             weights = weights | {name: weights[name] + moves[torch.float32][name] for name in sources}

@@ -1,6 +1,6 @@
 """Hypothesis strategies for parameters, gradients and chains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optree
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import gradtx as gx
-from gradtx.core.tree import PyTree
+from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -79,10 +79,30 @@ def grad_sequences(draw: st.DrawFn, params: PyTree, *, max_steps: int = 5, extre
 
 
 @st.composite
-def examples(draw: st.DrawFn, params: st.SearchStrategy[PyTree] | None = None, *, extreme: bool = False) -> Example:
-    """Parameters from `params`, or else from `param_trees()`, with a sequence of gradients."""
+def examples(
+    draw: st.DrawFn,
+    params: st.SearchStrategy[PyTree] | None = None,
+    *,
+    extreme: bool = False,
+    tensor_inputs: Mapping[str, Callable[[Tensor], Tensor | None]] | None = None,
+) -> Example:
+    """Parameters from `params`, or else from `param_trees()`, with a sequence of gradients.
+
+    `tensor_inputs` is as in `check_transform`.
+    """
     tree = draw(param_trees() if params is None else params)
-    return Example(tree, draw(grad_sequences(tree, extreme=extreme)))
+    example = Example(tree, draw(grad_sequences(tree, extreme=extreme)))
+    if tensor_inputs:
+        generator, named = torch.Generator().manual_seed(draw(st.integers(0, 1000))), Flattened(tree).tensors
+
+        def drawn(make: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+            made = {
+                name: make(torch.randn(each.shape, generator=generator).to(each.dtype)) for name, each in named.items()
+            }
+            return {name: each for name, each in made.items() if each is not None}
+
+        example.inputs = [{name: drawn(make) for name, make in tensor_inputs.items()} for _ in example.grads]
+    return example
 
 
 def rules() -> st.SearchStrategy[gx.Transform]:

@@ -1,7 +1,6 @@
 """Gradient noise."""
 
 import hashlib
-import math
 from typing import Any
 
 import torch
@@ -18,13 +17,10 @@ from gradtx.core import (
 )
 from gradtx.core.limits import check_count
 from gradtx.core.numerics import widen
+from gradtx.core.randomness import INCREMENT, mixed, normal_from
 from gradtx.transforms.moments import (
     zero_step,
 )
-
-# SplitMix64's, as signed numbers.
-_INCREMENT, _FIRST, _SECOND = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-_BITS = 24
 
 
 @factory
@@ -44,32 +40,19 @@ def add_noise(eta: Hyperparameter = 0.01, gamma: Hyperparameter = 0.55, seed: in
         keys = {"step": zero_step(param)}
         for dim, size in enumerate(param.shape or (1,)):
             digest = hashlib.blake2b(repr((seed, param_name, dim)).encode(), digest_size=7).digest()
-            key = _mixed(torch.arange(size, device=param.device) + int.from_bytes(digest))
+            key = mixed(torch.arange(size, device=param.device) + int.from_bytes(digest))
             keys[f"noise_key_{dim}"] = key if param.ndim else key[0]
         return keys
 
     def update(state: Entries, grad: Tensor, param: Tensor, *, eta: Tensor, gamma: Tensor) -> Output:
         step = state["step"] + 1
-        key = step * _INCREMENT
+        key = step * INCREMENT
         for dim in range(max(1, grad.ndim)):
             along = state[f"noise_key_{dim}"]
             for _ in range(dim + 1, grad.ndim):
                 along = along.unsqueeze(-1)
             key = key + along
-        return Output(grad + (eta / widen(step) ** gamma).sqrt() * _normal(_mixed(key), grad.dtype), {"step": step})
+        return Output(grad + (eta / widen(step) ** gamma).sqrt() * normal_from(mixed(key), grad.dtype), {"step": step})
 
     ranges: dict[str, Any] = {"eta": within(eta, "[0, inf)"), "gamma": within(gamma, "[0, inf)")}
     return per_tensor("add_noise", update, init, **ranges)
-
-
-def _mixed(x: Tensor) -> Tensor:
-    def folded(x: Tensor, shift: int) -> Tensor:
-        return x ^ ((x >> shift) & ((1 << (64 - shift)) - 1))
-
-    return folded(folded(folded(x, 30) * _FIRST, 27) * _SECOND, 31)
-
-
-def _normal(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """By Box and Muller's method."""
-    radius, angle = (((bits >> shift) & (2**_BITS - 1)).int().to(dtype) * 2.0**-_BITS for shift in (0, 32))
-    return torch.sqrt(-2 * (1 - radius).log()) * torch.cos(2 * math.pi * angle)

@@ -42,6 +42,31 @@ def scale_by_lr(lr: Hyperparameter) -> Transform:
 
 
 @factory
+def scale(factor: Hyperparameter) -> Transform:
+    """Multiply by `factor`, which may be negative.
+
+    >>> tx, p = gx.scale(-2.0), torch.ones(2)
+    >>> tx(tx.init(p), torch.tensor([3.0, -4.0]), p)[0]
+    tensor([-6.,  8.])
+    """
+
+    @each_tensor(offers=["rate"])
+    def update(state: Entries, grad: Tensor, param: Tensor, *, factor: Tensor, rate: Tensor) -> Output:
+        return scaled(grad, factor, rate)
+
+    return per_tensor("scale", update, factor=within(factor, "(-inf, inf)"))
+
+
+def decay_moved_weights(weight_decay: Hyperparameter) -> Transform:
+    """After the rate: the weights decay once they have moved, as in the code of SOAP's and GaLore's authors."""
+
+    def decay(state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, rate: Tensor) -> Output:
+        return Output(grad + rate * weight_decay * (param + grad))
+
+    return per_tensor("decay_moved_weights", decay, weight_decay=within(weight_decay, "[0, inf)"))
+
+
+@factory
 def scale_by_param_rms(floor: Hyperparameter = 1e-3) -> Transform:
     """Multiply each tensor's update by `max(floor, rms(param))`. Shazeer and Stern 2018, arXiv:1804.04235.
 

@@ -18,7 +18,9 @@ def test_a_rebuild_frees_a_programs_tables_unless_a_cuda_graph_reads_them(monkey
     with monkeypatch.context() as patch:
         patch.setattr(stepper, "is_capturing", lambda device: is_captured)
         run.train([1])
-    (table,) = (weakref.ref(each.program.runners[0].workspace.table) for each in run.opt._stepper._choices.values())
+    (table,) = (
+        weakref.ref(each.program.runners[0].workspace.table) for each in run.opt._stepper._programs.choices.values()
+    )
     run.opt.add_param_group({"params": [("late", torch.ones(2, requires_grad=True))]})
     run.train([2])
     gc.collect()

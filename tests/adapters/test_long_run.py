@@ -129,7 +129,7 @@ def test_an_unnamed_optimizer_takes_a_checkpoints_names():
 
 def test_matching_named_groups_takes_linear_work(monkeypatch):
     looked = []
-    monkeypatch.setattr(matching, "_WRAPPERS", types.SimpleNamespace(sub=lambda _, name: looked.append(name) or name))
+    monkeypatch.setattr(matching, "WRAPPERS", types.SimpleNamespace(sub=lambda _, name: looked.append(name) or name))
     groups = [{"params": [at], "param_names": [f"p{at}"]} for at in range(300)]
     renamed = [{"params": [0], "param_names": ["other"]}, *reversed(groups)]
     assert [match.group for match in matching.match_groups(groups, renamed, Mismatches(True, True))] == list(

@@ -87,7 +87,7 @@ def test_frozen_integer_parameters_are_left_alone(in_backward, planned):
     opt.eval()
     assert model[0].codes.flatten().tolist() == list(range(6))
     assert model[0].codes not in opt.state
-    assert (len(weights), opt.metrics["grad.norm"] > 0) == (4, True)
+    assert (len(weights), opt.state[model[0].bias]["step"]) == (4, 1)
 
 
 def test_an_integer_parameter_with_a_gradient_is_refused():

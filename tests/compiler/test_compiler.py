@@ -34,7 +34,7 @@ def compare(tx, params, steps=3):
 
 
 def runner_of(run):
-    (choice,) = run.opt._stepper._choices.values()
+    (choice,) = run.opt._stepper._programs.choices.values()
     return choice.program.runners[0]
 
 

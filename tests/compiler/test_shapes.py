@@ -31,7 +31,7 @@ def assert_as_eager(tx, shapes, dtype=torch.float32, tolerance=1e-4):
 
 
 def unrolled(run):
-    (choice,) = run.opt._stepper._choices.values()
+    (choice,) = run.opt._stepper._programs.choices.values()
     families = choice.program.runners[0].plan.step.families
     return sorted(list(family.unrolled.values()) for family in families if family.unrolled)
 

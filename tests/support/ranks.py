@@ -478,3 +478,92 @@ def float8_training_follows_torchs_adamw():
     assert_close(got, trained(lambda net: torch.optim.AdamW(net.parameters(), 0.01))[0])
     assert opt.explain().startswith("Compiled with C++")
     assert all(unwrapping.attribute for _, _, unwrapping in opt._tracker.read(opt._holdings)[1].wrapped)
+
+
+def laid_out(tree, mesh, placements):
+    return {name: distribute_tensor(each.clone(), mesh, placements[name]) for name, each in tree.items()}
+
+
+RESEARCH_SHAPES = {"rows": (6, 4), "columns": (4, 5), "replicated": (4, 3), "vector": (5,)}
+RESEARCH = {
+    "noise": lambda: gx.per_tensor("noise", lambda s, g, p, *, random_key: (gx.normal(random_key, g), s)),
+    "kron": lambda: gx.kron(0.1),
+    "galore": lambda: gx.galore(0.1, 2, 2, state_dtype=torch.bfloat16),
+    "apollo": lambda: gx.apollo(0.1, 2, 2),
+    "inputs": lambda: gx.chain(gx.sophia(0.1, rho=50.0), gx.qk_clip(1.0)),
+}
+
+
+@scenario(2, *[(name,) for name in RESEARCH])
+def research_rules_equal_one_process_and_resume_on_other_shards(name):
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    first = {"rows": [Shard(0)], "columns": [Shard(1)], "replicated": [Replicate()], "vector": [Shard(0)]}
+    second = first | {"rows": [Shard(1)], "columns": [Shard(0)]}
+
+    def inputs(step, ranks):
+        """Each rank has its own. One Hessian comes in shards."""
+        if name != "inputs":
+            return {}
+        hessians, logits = (
+            [random_tree(10 * step + each, shapes=shapes, scale=3.0) for each in ranks]
+            for shapes in (RESEARCH_SHAPES, {"rows": (3,), "columns": (2,)})
+        )
+        hessian = {key: torch.stack([each[key].abs() for each in hessians]).mean(0) for key in RESEARCH_SHAPES}
+        hessian["rows"] = random_tree(step, shapes=RESEARCH_SHAPES)["rows"].abs()
+        if len(ranks) == 1:
+            hessian["rows"] = distribute_tensor(hessian["rows"], mesh, [Shard(0)])
+        return {
+            "hessian": hessian,
+            "max_logits": {key: torch.stack([each[key] for each in logits]).amax(0) for key in logits[0]},
+        }
+
+    def made(values, placements):
+        params = {key: each.requires_grad_() for key, each in laid_out(values, mesh, placements).items()}
+        return params, gx.Optimizer(params.items(), RESEARCH[name]())
+
+    def run(params, opt, placements, steps):
+        for step in steps:
+            for key, grad in laid_out(random_tree(step + 1, shapes=RESEARCH_SHAPES), mesh, placements).items():
+                params[key].grad = grad
+            opt.step(**inputs(step, [rank]))
+        return whole({key: each.detach() for key, each in params.items()})
+
+    params, opt = made(start := random_tree(0, shapes=RESEARCH_SHAPES), first)
+    halfway = run(params, opt, first, range(3))
+    params, resumed = made(halfway, second)
+    resumed.load_state_dict(whole(opt.state_dict()))
+    expected = Run(RESEARCH[name](), start, False, replica_group=False)
+    for step in range(5):
+        expected.step(random_tree(step + 1, shapes=RESEARCH_SHAPES), **inputs(step, [0, 1]))
+    assert_close(run(params, resumed, second, range(3, 5)), expected.params, atol=2e-3 if name == "galore" else 1e-5)
+    if name == "noise":
+        assert resumed.explain().endswith("Every stage is fused")
+
+
+@scenario(2)
+def replicas_agree_on_tensor_inputs():
+    run = Run(gx.chain(gx.sophia(1.0, (0.0, 0.0), 1.0, weight_decay=0.0), gx.qk_clip(1.0)), [2.0, 2.0])
+    own = torch.tensor([[2.0, 16.0], [4.0, 0.0]])[dist.get_rank()]
+    assert_close(run.step([1.5, 4.0], hessian={"p": own}, max_logits={"p": own}).p, [1.5 / 2, 1.5 / 4])
+
+
+@scenario(2)
+def low_rank_with_8_bit_state_resumes_from_a_distributed_checkpoint():
+    def made():
+        net = fully_shard(model(2100), mesh=init_device_mesh("cpu", (2,)))
+        return net, gx.Optimizer(net.named_parameters(), gx.galore(0.01, 2, 3, state_dtype=torch.int8))
+
+    (net, opt), (other, resumed), rank = made(), made(), dist.get_rank()
+    train(net, opt, range(2), rank, 2)
+    weights, state = dcp_state.get_state_dict(net, opt)
+    assert (state["state"]["0.weight"]["exp_avg"].dtype, state["state"]["2.weight"]["exp_avg"].shape) == (
+        torch.int8,
+        (2, 2100),
+    )
+    dcp.save({"weights": weights, "state": state}, checkpoint_id=FOLDER / "low_rank")
+    weights, state = dcp_state.get_state_dict(other, resumed)
+    dcp.load({"weights": weights, "state": state}, checkpoint_id=FOLDER / "low_rank")
+    dcp_state.set_state_dict(other, resumed, model_state_dict=weights, optim_state_dict=state)
+    for each in ((net, opt), (other, resumed)):
+        train(*each, range(2, 5), rank, 2)
+    assert_same_bits(whole(other.state_dict()), whole(net.state_dict()))

@@ -96,7 +96,7 @@ def _decode_blocks(entries: dict[str, Any], kept: dict[str, KeptEntry]) -> None:
     """Blocks that depend on the sharding are saved as numbers. The same shards get their codes back."""
     for key, own in kept.items():
         keys, coding = kept_by(own.placed, kept)
-        if (codec := coding.codec_of(own.name)) and codec.block:
+        if (codec := coding.codec_of(own.name)) and own.spec.block:
             extras = {extra: entries[keys[name]] for extra, name in coding.extra_keys(own.name).items()}
             value = decoded_on_shards(codec, entries[key], extras)
             entries[key] = value.to(working_dtype(value.dtype))

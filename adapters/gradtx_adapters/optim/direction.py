@@ -3,7 +3,7 @@
 import warnings
 
 from gradtx.core.messages import shortened
-from gradtx.core.placing import Route
+from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Rule
 from gradtx.transforms.masking import close_gate
@@ -15,7 +15,7 @@ def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
     rules = [rule for placed in stages for rule in placed.stage.rules if rule.per_tensor]
     if not all(map(_is_ours, rules)) or close_gate in rules:
         return
-    rates = [placed.name for placed in stages if placed.name in resolved.with_rate]
+    rates = [placed.name for placed in stages if placed.name in resolved.with_rate or _negates(placed)]
     subject = f"The branch {'/'.join(label for _, label in route)!r}" if route else "The chain"
     if not rates:
         message = (
@@ -31,6 +31,12 @@ def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
     else:
         return
     warnings.warn(message, stacklevel=3)
+
+
+def _negates(placed: PlacedStage) -> bool:
+    """As `scale(-lr)` does, which is how Optax's chains end."""
+    factor = placed.hyperparameters.get("factor") if placed.stage.name == "scale" else None
+    return factor is not None and isinstance(factor.spec.default, int | float) and factor.spec.default < 0
 
 
 def _is_ours(rule: Rule) -> bool:

@@ -136,7 +136,7 @@ class EntryMaker:
 
     def _initial_shared(self, device: torch.device) -> list[tuple[str, str, Tensor]]:
         states = {placed.name: placed.initial_shared(device) for placed in self._resolved.stages}
-        states[CHAIN] = initial_counts(device)
+        states[CHAIN] = initial_counts(self._resolved.draws, device)
         return [(stage, *item) for stage, entries in states.items() for item in entries.items()]
 
 
@@ -168,6 +168,8 @@ def fitted(entry: Tensor, spec: EntrySpec, name: str, param: Tensor, device: tor
 
 def encoded_on_shards(shards: Shards | None, codec: Codec, value: Tensor) -> tuple[Tensor, Entries]:
     """Blocks are those of this rank's shard."""
+    if shards and value.shape != shards.shape:  # It lies in a subspace, and its blocks are those of the whole.
+        return encoded_in_pieces(codec, whole(value))
     if not shards or not codec.block:
         return encoded_in_pieces(codec, value)
     codes, extras = encoded_in_pieces(codec, local(shards.distribute(value)))

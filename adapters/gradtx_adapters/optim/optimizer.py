@@ -19,7 +19,6 @@ from gradtx.core import Transform, chain, progress
 from gradtx.core.devices import traits, without_autocast
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.messages import brief
-from gradtx.core.numerics import wide_scalar
 from gradtx.core.reporting import SKIPS
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.transform import TreeState, home_device
@@ -27,9 +26,9 @@ from gradtx.execution.metrics import Metrics, metric_names
 from gradtx.execution.program import Level
 from gradtx.execution.stepper import Stepper
 from gradtx.tensors.parameters import ParameterSet, StepTensors
-from gradtx.tensors.sharding import whole
 from gradtx.transforms import cleaning, precision
 from gradtx_adapters.optim import checkpoints, groups, pure_states, reports, swapping, true_weights
+from gradtx_adapters.optim import inputs as step_inputs
 from gradtx_adapters.optim.backward_hooks import has_hook
 from gradtx_adapters.optim.callers import (
     is_being_prepared,
@@ -129,7 +128,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self.tx, self._compile, self._kahan, self._in_backward = tx, compile, kahan, in_backward
         self._ranks = Ranks(replica_group, shard_group)
-        self._observed: dict[str, tuple[Scalar, int]] = {}
+        self._observed: step_inputs.Observed = {}
         self._strict_loading, self._record = strict_loading, SkipRecord()
         self._assemble()
         self._keywords = checked_keywords(self._resolved, {"lr": lr, "weight_decay": weight_decay, **hyperparameters})
@@ -291,12 +290,12 @@ class Optimizer(torch.optim.Optimizer):
             pairs = zip(group["params"], positions, strict=False)
             group["param_names"] = [names.get(param, position) for param, position in pairs]
 
-    def observe(self, **inputs: Scalar) -> None:
+    def observe(self, **inputs: Scalar | Mapping[Any, Tensor | None]) -> None:
         """Pass inputs such as `loss` to the next `step()`. The values of several calls are averaged."""
         # Inside backward a step has one loss, so an earlier one is that of a backward that failed.
         self._observe(inputs, replaces=self._in_backward)
 
-    def _observe(self, inputs: dict[str, Scalar], *, replaces: bool) -> None:
+    def _observe(self, inputs: dict[str, Any], *, replaces: bool) -> None:
         if self._backward:
             self._backward.require_closed("A new loss or other input")
             self._backward.look_at(inputs.get("loss"))
@@ -304,16 +303,11 @@ class Optimizer(torch.optim.Optimizer):
             inputs = {name: value for name, value in inputs.items() if name != "loss" or name in self.inputs}
         for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
-        given = self._resolved.split_keywords(inputs)
-        for name in inputs if replaces else ():
-            self._observed.pop(name, None)
-        for name, value in given.items():
-            total, count = self._observed.get(name, (0.0, 0))
-            value = _scalar(value)
-            self._observed[name] = (
-                total + (wide_scalar(value, value.device) if isinstance(value, Tensor) else value),
-                count + 1,
-            )
+        given = step_inputs.read(self._resolved, inputs, self.param_groups)
+        kept = {name: each for name, each in self._observed.items() if not (replaces and name in inputs)}
+        observed = step_inputs.with_observed(kept, given, self._resolved)
+        self._observed.clear()
+        self._observed.update(observed)
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Update the parameters. After Ctrl-C, the step has been applied either completely or not at all.
@@ -323,18 +317,19 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             closure: Computes the gradients and returns the loss, which is the input `loss` unless one was given.
             **inputs: Inputs such as `loss`, which override those given to `observe`, and hyperparameters such as `lr`,
-                which hold for this step only.
+                which hold for this step only. An input that only rules for each tensor take may be a dict, from
+                parameters or their names to tensors.
         """
-        given = self._resolved.split_keywords(inputs)
+        given = step_inputs.read(self._resolved, inputs, self.param_groups)
         self._require_training()
         if closure is not None and not callable(closure):
             raise TypeError("The first argument of step is a closure. Pass a loss as step(loss=loss).")
         if self._backward:
             return self._end_in_backward(self._backward, closure, inputs)
         loss = None if closure is None else torch.enable_grad()(closure)()
-        given = self._observed_means() | given
+        given = step_inputs.means(self._observed) | given
         if loss is not None and "loss" in self._resolved.inputs and "loss" not in given:
-            given |= self._resolved.split_keywords({"loss": loss})
+            given |= step_inputs.read(self._resolved, {"loss": loss}, self.param_groups)
         # Lightning leaves a batch out with a closure that gives neither a loss nor gradients.
         is_left_out = closure is not None and loss is None and not given and self._is_idle()
         if not is_left_out:
@@ -364,7 +359,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"{_NO_SCALER}, and one is in use. Train in bfloat16, or delete a scaler that is left over."
                 )
-        given = self._observed_means() | self._resolved.split_keywords(self._call)
+        given = step_inputs.means(self._observed) | step_inputs.read(self._resolved, self._call, self.param_groups)
         if missing := [
             name for name, is_required in self._resolved.inputs.items() if is_required and name not in given
         ]:
@@ -374,7 +369,11 @@ class Optimizer(torch.optim.Optimizer):
         scalars = groups.read_scalars(self._resolved, self.param_groups, self._call)
         parameters, tensors = self._read_for_step()
         self._stepper.collectives.start_step(parameters, None)
-        inputs = self._averaged(self._resolved, parameters, given)
+        inputs = self._ranks.combine(self._resolved, parameters, self._stepper.collectives, given)
+        # No gradient has been seen yet, so any parameter may get one.
+        self._resolved.require_own_inputs(
+            inputs, lambda: ((each.name, each.route, True) for each in parameters.members)
+        )
         return Start(self._holdings, parameters, tensors.params(len(parameters.tracked)), scalars, inputs)
 
     def _end_in_backward(self, backward: InBackward, closure: Callable[[], Any] | None, call: dict[str, Any]) -> Any:
@@ -406,10 +405,6 @@ class Optimizer(torch.optim.Optimizer):
             return self._tracker.read(self._holdings)
         return parameters, tensors
 
-    def _averaged(self, resolved: ResolvedChain, parameters: ParameterSet, given: dict[str, Any]) -> dict[str, Scalar]:
-        scalars = {name: _scalar(given[name]) for name in resolved.inputs if name in given}
-        return self._ranks.average(resolved, parameters, self._stepper.collectives, scalars)
-
     def _is_idle(self) -> bool:
         """Whether a step with no inputs has nothing to work on. A pipeline stage gets its loss from other ranks."""
         needs_inputs = any(self._resolved.inputs.values()) and self._ranks.shard_group is None
@@ -430,7 +425,7 @@ class Optimizer(torch.optim.Optimizer):
         self._views.check_deepspeed(self.param_groups)
         parameters, tensors = self._read_for_step()
         stepper.collectives.start_step(parameters, tensors.grads)
-        inputs = self._averaged(resolved, parameters, given)
+        inputs = self._ranks.combine(resolved, parameters, stepper.collectives, given)
         with without_autocast(*parameters.devices):
             stepper.step(
                 resolved, parameters, tensors, scalars, inputs, on_write=partial(self._end_step, resolved, parameters)
@@ -456,21 +451,37 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward and self._backward.portions and self._backward.portions[0].stepper.last_program:
             return self._backward.explain(level)
         parameters, tensors = self._tracker.read(self._holdings)
-        required = tuple(name for name, is_required in self._resolved.inputs.items() if is_required)
-        resolved, inputs = self._stepper.last or (self._resolved, required)
-        program = self._stepper.choose(parameters, tensors, resolved, inputs)[0].program
+        program = self._stepper.program_like_the_last(parameters, tensors, self._resolved)
+        resolved, inputs = self._stepper.last or (
+            self._resolved,
+            {n: 0.0 for n, each in self._resolved.inputs.items() if each},
+        )
         if level is not None:
             return program.show(level)
-        text = program.explain(len(self._ranks.groups_for(resolved, parameters, inputs)))
+        text = program.explain(
+            len(
+                self._ranks.groups_for(
+                    resolved, parameters, [name for name, each in inputs.items() if not isinstance(each, dict)]
+                )
+            )
+        )
         text = "\n".join([text, *self._stepper.explain_rows()])
         why_slow = self._tracker.inspector.why_slow
         return f"{text}\nThe tensors are checked in Python, because {why_slow}" if why_slow else text
 
     @torch.no_grad()
-    def eval(self) -> None:
-        """Swap the chain's evaluation weights into the model. It does nothing for a chain that has none."""
+    def eval(self, which: str | None = None) -> None:
+        """Swap the chain's evaluation weights into the model. It does nothing for a chain that has none.
+
+        Args:
+            which: If the chain keeps several averages, the name of one. The default is the first, or else those that
+                are swapped in already.
+        """
+        self._resolved.check_evaluated(which)
+        if which is not None:
+            self.train()
         if self._header["mode"] == "train" and any(placed.stage.eval_weights for placed in self._resolved.stages):
-            self._swap(swapping.prepare_swap_in, "eval")
+            self._swap(partial(swapping.prepare_swap_in, which=which), "eval")
 
     @torch.no_grad()
     def train(self) -> None:
@@ -626,17 +637,8 @@ class Optimizer(torch.optim.Optimizer):
             self._last_header = header
         return header
 
-    def _observed_means(self) -> dict[str, Scalar]:
-        return {name: total / count for name, (total, count) in self._observed.items()}
-
     @property
     def _holdings(self) -> Holdings:
         return Holdings(
             self.param_groups, self._stored_state, ChainMap(self._header["shared"], {CHAIN: self._record.counts})
         )
-
-
-def _scalar(value: Any) -> Scalar:
-    if not isinstance(value, Tensor):
-        return float(value)
-    return whole(value).detach()

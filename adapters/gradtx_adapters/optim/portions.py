@@ -11,6 +11,7 @@ from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.metrics import MetricLister, Metrics
 from gradtx.execution.stepper import Stepper
+from gradtx.execution.tensor_inputs import Inputs
 from gradtx.tensors.parameters import ParameterSet, Role
 from gradtx_adapters.optim.entries import EntryMaker
 from gradtx_adapters.optim.groups import Group
@@ -24,7 +25,7 @@ class Start(NamedTuple):
     parameters: ParameterSet
     params: list[Tensor]  # The tracked ones.
     scalars: list[Scalar]
-    inputs: dict[str, Scalar]
+    inputs: Inputs
 
 
 class Portion:

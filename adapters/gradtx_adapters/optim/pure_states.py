@@ -58,11 +58,12 @@ def as_checkpoint(
                 entries[key] = tensor.detach() if isinstance(tensor, torch.Tensor) else tensor
     header = own["param_groups"][0][OWN_KEY]
     header["shared"] = {stage: part["shared"] for stage, part in state.items() if "shared" in part}
+    draws = {name: int(count) for name, count in header["shared"].pop(CHAIN, {}).items()}
     header["with_state"] = sum(map(bool, own["state"].values()))
     description = json.loads(header["chain"])
     skips = int(state[CHAIN]["metrics"].get("skipped_total", 0))
     steps = (each["step"] for part in state.values() for each in part.get("params", {}).values() if "step" in each)
-    description["run"] = {"steps": max([0, *map(int, steps)]) + skips, "skips": skips, "latest": []}
+    description["run"] = {"steps": max([0, *map(int, steps)]) + skips, "skips": skips, "latest": [], "draws": draws}
     header["chain"] = json.dumps(description)
     return own
 

@@ -2,6 +2,7 @@
 
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -9,14 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.core.devices import has_float64
+from gradtx.core.devices import has_float64, moved
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.messages import brief
-from gradtx.core.numerics import wide_scalar
+from gradtx.core.numerics import wide_scalar, working_dtype
 from gradtx.core.resolving import ResolvedChain
+from gradtx.core.rules import Entries
+from gradtx.core.tree import as_real
+from gradtx.execution.tensor_inputs import Inputs
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.parameters import ParameterSet
-from gradtx.tensors.sharding import is_dtensor
+from gradtx.tensors.sharding import is_dtensor, whole
 from gradtx_adapters.optim.callers import is_under_ddp
 from gradtx_adapters.optim.partial_views import NEEDS_SHARD_GROUP
 
@@ -73,7 +77,49 @@ class Ranks:
                 stacklevel=2,
             )
 
-    def average(
+    def combine(
+        self,
+        resolved: ResolvedChain,
+        parameters: ParameterSet,
+        collectives: Collectives,
+        given: Inputs,
+    ) -> Inputs:
+        """Inputs on which the ranks agree, so that replicas stay equal."""
+        numbers = {name: each for name, each in given.items() if not isinstance(each, dict)}
+        combined: Inputs = dict(self._average(resolved, parameters, collectives, numbers))
+        for name, tensors in given.items():
+            if isinstance(tensors, dict):
+                combined[name] = self._combine_tensors(parameters, collectives, tensors, resolved.combination(name))
+        return {name: combined[name] for name in resolved.inputs if name in combined}
+
+    def _combine_tensors(
+        self, parameters: ParameterSet, collectives: Collectives, tensors: Entries, combination: str
+    ) -> Entries:
+        """Over the ranks that hold each parameter. A DTensor on the parameter's mesh is one tensor already."""
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return tensors
+        is_replicated = self.replica_group is None and self.shard_group is None
+        combined, alike = dict(tensors), defaultdict(list)
+        for member in (member for member in parameters.members if member.name in tensors):
+            tensor: Any = tensors[member.name]
+            if member.shards and is_dtensor(tensor) and tensor.device_mesh == member.shards.mesh:
+                continue
+            own = member.shards.mesh.get_all_groups() if member.shards else [dist.group.WORLD] * is_replicated
+            groups = tuple(dict.fromkeys([*own, *filter(None, [self.replica_group])]))
+            combined[member.name] = as_real(moved(whole(tensor), member.param.device))
+            alike[groups, member.param.device, working_dtype(combined[member.name].dtype)].append(member.name)
+        for (groups, _, dtype), names in alike.items():
+            if not groups:
+                continue
+            packed = torch.cat([combined[name].flatten().to(dtype) for name in names])
+            for group in groups:
+                collectives.reduce_in_place(group, packed, combination)
+            for name, part in zip(names, packed.split([combined[name].numel() for name in names]), strict=True):
+                is_exact = combination == "max"  # A mask or a count then keeps its dtype.
+                combined[name] = part.view(combined[name].shape).to(combined[name].dtype if is_exact else dtype)
+        return combined
+
+    def _average(
         self, resolved: ResolvedChain, parameters: ParameterSet, collectives: Collectives, given: dict[str, Scalar]
     ) -> dict[str, Scalar]:
         """Each input's mean over the ranks that have it, so that all of them decide alike on a skip."""

@@ -92,15 +92,19 @@ class SkipRecord:
 
     def saved(self) -> dict[str, Any]:
         latest = [dataclasses.asdict(skip) for skip in self.latest()]
-        return {"steps": self.count("steps"), "skips": self.count("skips"), "latest": latest}
+        saved: dict[str, Any] = {"steps": self.count("steps"), "skips": self.count("skips"), "latest": latest}
+        # Here, because an entry of their own would keep a distributed checkpoint without it from loading.
+        draws = {name: self.count(name) for name in self.counts if name not in saved}
+        return saved | ({"draws": draws} if draws else {})
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        for name in ("steps", "skips"):
+        counts = {name: saved[name] for name in ("steps", "skips")}
+        for name, count in (dict.fromkeys(self.counts, 0) | saved.get("draws", {}) | counts).items():
             # In place, since a CUDA graph may hold the address.
             if name in self.counts and not self.counts[name].is_meta:
-                self.counts[name].fill_(saved[name])
+                self.counts[name].fill_(count)
             else:
-                self.counts[name] = torch.tensor(saved[name], device=HOST)
+                self.counts[name] = torch.tensor(count, device=HOST)
         for ring in self._rings.values():
             ring.rows.zero_()
         self._decoded, self._reported = [Skip(**each) for each in saved["latest"]], saved["steps"]

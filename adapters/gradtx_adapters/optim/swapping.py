@@ -18,11 +18,12 @@ from gradtx_adapters.optim.tracking import Holdings, ParamTracker, Trained
 TRAIN_WEIGHTS = "train_weights"
 
 
-def prepare_swap_in(tracker: ParamTracker, holdings: Holdings) -> Callable[[], None]:
+def prepare_swap_in(tracker: ParamTracker, holdings: Holdings, which: str | None) -> Callable[[], None]:
     """Change nothing yet, and return a function that does."""
     swaps = [
         (each.param, each.param.detach().clone(), _eval_weights(placed, each, each.param, tracker.maker, holdings))
-        for placed, each in _swapped(tracker, holdings)
+        for each in _trained(tracker, holdings)
+        if (placed := tracker.resolved.evaluated(each.route, which))
     ]
 
     def swap() -> None:
@@ -46,13 +47,12 @@ def prepare_swap_out(tracker: ParamTracker, holdings: Holdings) -> Callable[[], 
     return swap
 
 
-def _swapped(tracker: ParamTracker, holdings: Holdings) -> list[tuple[PlacedStage, Trained]]:
+def _trained(tracker: ParamTracker, holdings: Holdings) -> list[Trained]:
     trained = [each for each in tracker.make_state_fit(holdings, to_device=True) if each.param.numel()]
     for name, _, _, param in trained:
         require_memory(param, f"The parameter {name!r}")
         require_memory(holdings.state[param].get(TRAIN_WEIGHTS, param), f"The state {TRAIN_WEIGHTS!r} of {name!r}")
-    stages = [placed for placed in tracker.resolved.stages if placed.stage.eval_weights]
-    return [(placed, each) for placed in stages for each in trained if placed.is_on(each.route)]
+    return trained
 
 
 def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: EntryMaker, holdings: Holdings) -> Tensor:
@@ -67,14 +67,15 @@ def _eval_weights(placed: PlacedStage, own: Trained, training: Tensor, maker: En
 
 def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
     """Values are compared, not versions, because a resume loads the very same evaluation weights."""
-    for placed, member in _swapped(tracker, holdings):
+    for member in _trained(tracker, holdings):
         training, current = holdings.state[member.param].get(TRAIN_WEIGHTS), plain(member.param)
         if training is None or not current.numel():
             continue
-        expected = _eval_weights(placed, member, training.to(member.param), tracker.maker, holdings)
+        stages = (placed for placed in tracker.resolved.stages_on(member.route) if placed.stage.eval_weights)
+        choices = (_eval_weights(each, member, training.to(member.param), tracker.maker, holdings) for each in stages)
         # They may have been made on another device, or in another dtype.
         rounding = 4 * max(torch.finfo(each.dtype).eps for each in (current, training))
-        if (current - expected).abs().max() > rounding * expected.abs().max():
+        if all((current - each).abs().max() > rounding * each.abs().max() for each in choices):
             warnings.warn(
                 f"{member.name!r} changed while the evaluation weights were swapped in, and train() replaces it with "
                 "its training weights. To train on from other weights, call train() before loading them.",

@@ -109,7 +109,8 @@ def _gradtx_groups(flat: Mapping[str, Any], names: Collection[str], with_state: 
         return []
     descriptions = [json.loads(header["chain"]) for header in headers]
     # All stages skip the same steps, but each blames its own parameters.
-    description = _merged(descriptions) | {"run": descriptions[0]["run"]}
+    description = _merged(descriptions)
+    description["run"] = description["run"] | {"latest": descriptions[0]["run"]["latest"]}
     shared = {stage: entries for header in headers for stage, entries in header["shared"].items()}
     first, *others = by_branch.values()
     header = headers[0] | {"chain": json.dumps(description), "shared": shared, "with_state": with_state}

@@ -266,8 +266,12 @@ class GivenScalar(Stored):
     name: str = field(compare=False)
 
 
-class FirstIndex(Stored):
-    """Where this rank's elements start, if the shards of a member are laid end to end."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class MemberFact(Stored):
+    """A whole number about each member, which may differ between ranks. `tensors/facts.py` defines them."""
+
+    fact: str
+    axis: int = 0
 
 
 class HasGradient(Stored):

@@ -55,6 +55,8 @@ def expression(node: Node, args: str | None = None) -> str:
             return f"part({args}, {which})" if args else "index" + f"({which})" * (node.part != kinds.Part())
         case kinds.Count():
             return f"count of {list(node.counted)}"
+        case kinds.MemberFact():
+            return f"{node.fact} of the member" + f" along {node.axis}" * (node.fact in ("size", "offset"))
         case kinds.PerMember():
             return f"per_member({_some(list(map(repr, node.values)))})"
         case kinds.Reduce():

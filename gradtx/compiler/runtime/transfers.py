@@ -11,7 +11,7 @@ from gradtx.core.axes import DimAxes, axes_of
 from gradtx.core.devices import HOST
 from gradtx.tensors.collectives import Collectives
 from gradtx.tensors.packing import Piece, columns
-from gradtx.tensors.parameters import TrackedParam, can_stay_with_owner
+from gradtx.tensors.parameters import Role, TrackedParam, can_stay_with_owner
 from gradtx.tensors.sharding import Shards, Split
 
 ByMember = dict[int, Tensor]
@@ -94,6 +94,8 @@ class Transfer:
         if dims is None:
             assert node.entry is not None
             tensor, spec = like.operand(node.entry)
+            if list(like.slots)[node.entry].role is Role.INPUT:  # Every rank has all of it.
+                return None
             if like.owner is not None and can_stay_with_owner(spec, tensor.shape):
                 return None
             shards = like.shards and like.shards.of_entry(spec.dims, tensor.shape)

@@ -18,9 +18,9 @@ from gradtx.compiler.ir.nodes import (
     CallResult,
     Count,
     External,
-    FirstIndex,
     GivenScalar,
     HasGradient,
+    MemberFact,
     Metric,
     Node,
     PerMember,
@@ -34,6 +34,7 @@ from gradtx.core.axes import Axes, Shape
 from gradtx.core.blocks import shape_of_blocks
 from gradtx.core.devices import HOST, is_capturing, moved, pinned, traits
 from gradtx.core.numerics import wide_dtype
+from gradtx.tensors.facts import FACTS
 from gradtx.tensors.memory import address, contiguous_strides
 
 
@@ -243,13 +244,10 @@ class Workspace:
             if isinstance(node, Count):
                 counts = [math.prod(extent[axis] for axis in node.counted) for extent in geometry.whole_extents]
                 self.scalars[node] = self.upload(counts, node.dtype)
-            elif isinstance(node, FirstIndex):
-                members = self.plan.step.members_of(node.family)
-                firsts = [each.shards.first_index if each.shards else 0 for each in members]
-                # The self-test has other members than the plan.
-                self.scalars[node] = self.upload(
-                    (firsts + [0] * len(geometry.extents))[: len(geometry.extents)], node.dtype
-                )
+            elif isinstance(node, MemberFact):
+                facts = [FACTS[node.fact](each, node.axis) for each in self.plan.step.members_of(node.family)]
+                count = len(geometry.extents)  # The self-test has other members than the plan.
+                self.scalars[node] = self.upload((facts + [0] * count)[:count], node.dtype)
             elif isinstance(node, PerMember):
                 self.scalars[node] = self.upload(node.values[: len(geometry.extents)], node.dtype)
             elif (isinstance(node, CallResult) and not node.axes) or (

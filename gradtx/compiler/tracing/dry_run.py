@@ -41,16 +41,25 @@ class DryRun(NamedTuple):
 
 
 def dry_run(
-    run: Callable[[dict[int, Tensor]], dict[Key, Tensor]], forms: Mapping[int, Form], device: torch.device
+    run: Callable[[dict[int, Tensor]], dict[Key, Tensor]],
+    forms: Mapping[int, Form],
+    device: torch.device,
+    refusing: str,
 ) -> DryRun | None:
-    """None if the rule needs real values."""
+    """None if the rule needs real values.
+
+    With `refusing`, a `ValueError` of the rule's own is raised with that text, since inputs have no other check.
+    """
+    reads = _Reads()
     try:
         with torch_internals.fake_tensors():
             arguments = {key: torch.empty(shape, dtype=dtype, device=device) for key, (shape, dtype) in forms.items()}
         # What the rule makes from nothing is real, since it may keep that in a cache.
-        with warnings.catch_warnings(action="ignore"), keeping_random_state(device), _Reads() as reads:
+        with warnings.catch_warnings(action="ignore"), keeping_random_state(device), reads:
             outputs = run(arguments)
-    except Exception:  # If the fault is real, it shows when the rule runs.
+    except Exception as error:  # If the fault is real, it shows when the rule runs.
+        if refusing and type(error) is ValueError and not reads.has_failed:
+            raise ValueError(f"{refusing}: {error}") from error
         return None
     if reads.has_failed:  # The rule caught it, and took another path than it will.
         return None
@@ -72,15 +81,18 @@ class Unread(Tensor):
     """Takes the place of an argument that a rule did not read. Using it after all is an error, not a wrong number."""
 
     stage: str
+    real_device: torch.device
 
     @classmethod
-    def of(cls, stage: str, shape: Shape, dtype: torch.dtype) -> "Unread":
+    def of(cls, stage: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> "Unread":
         made = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
-        made.stage = stage
+        made.stage, made.real_device = stage, device
         return made
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) == "device":  # A fake tensor answers that by itself, so a dry run does not see it.
+            return args[0].real_device
         if name_of(func) in _HARMLESS:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         given: Any = args, kwargs

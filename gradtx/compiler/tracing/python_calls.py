@@ -20,7 +20,7 @@ from gradtx.compiler.tracing.stand_ins import Notes, StandIns
 from gradtx.core.axes import DimAxes
 from gradtx.core.blocks import BlockFunction, map_blocks
 from gradtx.core.codecs import has_shape
-from gradtx.core.numerics import element_count, element_index
+from gradtx.core.numerics import element_count, element_index, element_position
 from gradtx.core.rules import Entries
 
 _SIZE_READERS = {"shape", "size", "numel", "nelement", "len", "nbytes", "squeeze", "is_same_size"}
@@ -59,11 +59,11 @@ class PythonCalls(TorchFunctionMode):
     def _call(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         known = self.stand_ins
         is_attribute, name = func.__name__ == "__get__", name_of(func)
-        if func is element_count or func is element_index:
-            value = known.readable(args[0])
-            if func is element_count:
-                return self._made(known.count(value.axes), ())
-            return self._made(known.element_index(value.axes), value.dims)
+        if func is element_count:
+            return self._made(known.count(known.readable(args[0]).axes), ())
+        if func is element_index or func is element_position:
+            value, find = known.readable(args[0]), getattr(known, func.__name__)
+            return self._made(find(value.axes), value.dims)
         if func is has_shape:
             return args[0].shape == args[1].shape
         if func is map_blocks:

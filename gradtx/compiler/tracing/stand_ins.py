@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.graph import Graph, Unfusable
-from gradtx.compiler.ir.nodes import SHARED, Count, FirstIndex, Index, Node
+from gradtx.compiler.ir.nodes import SHARED, Count, Index, MemberFact, Node
 from gradtx.core.axes import Axes, DimAxes, Shape, axes_of, shape_of
+from gradtx.tensors.sharding import Shards
 
 
 @dataclass
@@ -48,9 +49,9 @@ class StandIns:
         self.block_size = 0  # While a codec's function runs, which sees one block. It then reduces over that alone.
         self.is_paused = False  # While it is, torch runs as if nothing were recording.
         # The shape and dtype of an opaque offer, for each shape of parameter for which they are known.
-        self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype]] = {}
+        self.offer_forms: dict[tuple[Node, Shape], tuple[Shape, torch.dtype] | None] = {}
         self.positions: dict[int, Node] = {}  # For the families whose members are some rows of their parameters.
-        self.sharded: set[int] = set()  # The families of which some member is.
+        self.sharded: dict[int, list[Shards]] = {}  # For the families of which some members are.
         self.notes = Notes()
         self._values: dict[int, tuple[Tensor, Value]] = {}  # Holding the tensor keeps its id its own.
 
@@ -88,7 +89,27 @@ class StandIns:
     def element_index(self, axes: Axes) -> Node:
         if self.family not in self.sharded or not axes:
             return self.index(axes)
-        return self.index(axes) + self.graph.add(FirstIndex(torch.int64, self.family))
+        return self.index(axes) + self.fact("first index")
+
+    def element_position(self, axes: Axes) -> Node:
+        self.notes.spans_tensor |= self.in_rule and self.family != SHARED
+        if self.family not in self.sharded or not axes:
+            return self.index(axes)
+        layouts = self.sharded[self.family]
+        self.is_paused = True
+        has_gaps = any(each.has_gaps(axis) for each in set(layouts) for axis in range(len(each.shape)))
+        self.is_paused = False
+        if has_gaps:
+            raise Unfusable("needs the positions of elements whose shards are interleaved")
+        if len(axes) == len(self.sizes) and not any(each.mesh_dims(range(1, len(each.shape))) for each in layouts):
+            return self.index(axes) + self.fact("first position")
+        position, *others = (self.index((axis,)) + self.fact("offset", axis) for axis in axes)
+        for axis, along in zip(axes[1:], others, strict=True):
+            position = position * self.fact("size", axis) + along
+        return position
+
+    def fact(self, fact: str, axis: int = 0) -> Node:
+        return self.graph.add(MemberFact(torch.int64, self.family, fact=fact, axis=axis))
 
     def index(self, axes: Axes) -> Node:
         if self.family in self.positions and axes == self.positions[self.family].axes:

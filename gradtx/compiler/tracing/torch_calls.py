@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.ir.nodes import NARROW, SHARED, Call, CallResult, Node
+from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.tracing.dry_run import DryRun, Form, Key, Unread, dry_run, other_steps
 from gradtx.compiler.tracing.stand_ins import StandIns
 from gradtx.core import totals
 from gradtx.core.axes import DimAxes, Shape, axes_of, shape_of
 from gradtx.core.invocation import Invocation, Result
+from gradtx.core.randomness import RANDOM_KEY
 from gradtx.tensors.parameters import TrackedParam
 
 _UPDATE = ("update",)
@@ -46,9 +48,11 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
     rule = invocation.rule
     # Narrowing it down fixes the rule's path. That is worth it where data must travel, or the rule was written for it.
     is_worth_it = rule.in_buckets or rule.batch_dims or rule.is_periodic or any(member.shards for member in members)
-    dry_runs = called.dry_run(known, members) if is_worth_it else {}
+    is_projected = any(known.node(each).is_opaque for each in invocation.tensors)
+    dry_runs = called.dry_run(known, members) if is_worth_it or is_projected or invocation.own_inputs else {}
     if any(each.outputs for each in dry_runs.values()):
         called.narrow_down(dry_runs)
+        called.update_dtype = None if is_projected else called.update_dtype
     else:
         called.gives = list(declared)
 
@@ -66,21 +70,25 @@ def call_rule(known: StandIns, invocation: Invocation, reason: str, members: lis
         stage=invocation.stage,
         reason=reason,
         in_buckets=rule.in_buckets,
-        batch_dims=rule.batch_dims,
+        batch_dims=rule.batch_dims and RANDOM_KEY not in invocation.keywords,  # A slice has other positions.
         is_periodic=rule.is_periodic,
     )
     call, result = known.graph.add(call), Result()
     for position, key in enumerate(called.gives):
         like = known.node(declared[key])
-        if key == _UPDATE:
+        if key == _UPDATE and not is_projected:
             result.update = call_result(known, call, position, like, dtype=called.update_dtype or like.dtype).to(
                 like.dtype
             )
             continue
         output = call_result(known, call, position, like, replaces=like.entry if like.is_opaque else None)
         _put(result, key, output)
-        for shape, dry in dry_runs.items() if key[0] == "offers" else ():
-            known.offer_forms[known.node(output), shape] = dry.outputs[key]
+        for member in members if like.is_opaque and like.entry is None else ():
+            shape = member.param.shape
+            if key[0] != "offers":
+                known.offer_forms[known.node(output), shape] = _form(known, declared[key], member)
+            elif shape in dry_runs:
+                known.offer_forms[known.node(output), shape] = dry_runs[shape].outputs[key]
     return result
 
 
@@ -98,7 +106,7 @@ class _CalledRule:
         self._unread: list[int] | None = None  # None if the rule could not have a dry run.
 
     def __call__(self, tensors: list[Tensor], /, *, device: torch.device, shapes: tuple[Shape, Shape]) -> list[Tensor]:
-        real = self._given(self._placeholders(*shapes) | dict(zip(self.takes, tensors, strict=True)), device)
+        real = self._given(self._placeholders(*shapes, device) | dict(zip(self.takes, tensors, strict=True)), device)
         changed = _changes(real)
         outputs = _unchanged(real) | changed
         outputs = {key: outputs[key] for key in self.gives}
@@ -124,7 +132,10 @@ class _CalledRule:
                 if not shape or None in forms.values():
                     return {}
                 found = dry_run(
-                    lambda given: _changes(self._given(given, known.device)), self._forms[shape], known.device
+                    lambda given: _changes(self._given(given, known.device)),
+                    self._forms[shape],
+                    known.device,
+                    refusing=f"{self.invocation.stage} cannot take {member.name!r}" * bool(self.invocation.own_inputs),
                 )
                 if found is None:
                     return {}
@@ -147,14 +158,14 @@ class _CalledRule:
         self.update_dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= set(NARROW) else None
         self._unread = [position for position in self._dims if position not in self.takes]
 
-    def _placeholders(self, shape: Shape, seen_shape: Shape) -> dict[int, Tensor]:
+    def _placeholders(self, shape: Shape, seen_shape: Shape, device: torch.device) -> dict[int, Tensor]:
         """For the arguments that the rule does not read."""
         placeholders: dict[int, Tensor] = {}
         stacked = len(seen_shape) - len(shape)
         for position in self._unread or ():
             (size, dtype), dims = self._forms[shape][position], self._dims[position]
             size = seen_shape[:stacked] + shape_of(dims, seen_shape[stacked:]) if dims else size
-            placeholders[position] = Unread.of(self.invocation.stage, size, dtype)
+            placeholders[position] = Unread.of(self.invocation.stage, size, dtype, device)
         return placeholders
 
     def _given(self, tensors: dict[int, Tensor], device: torch.device) -> Invocation:
@@ -169,7 +180,10 @@ def _form(known: StandIns, argument: Tensor, member: TrackedParam) -> Form | Non
     if not value.node.is_opaque:
         return shape_of(value.dims, member.param.shape), value.node.dtype
     if value.node.entry is None or value.node.family == SHARED:
-        return known.offer_forms.get((value.node, member.param.shape))
+        node = value.node
+        while node.applies(Op.WHERE):
+            node = node.args[2]
+        return known.offer_forms.get((node, member.param.shape))
     spec, _ = member.operand(value.node.entry)
     return spec.shape, spec.dtype
 

@@ -32,7 +32,7 @@ from gradtx.core.numerics import wide_dtype
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.scalars import HyperparameterValues, Row
 from gradtx.core.transform import add_update
-from gradtx.tensors.parameters import ParameterSet, Role, Slot, TrackedParam, by_stage
+from gradtx.tensors.parameters import ParameterSet, Role, Slot, TrackedParam, by_stage, inputs_among
 
 
 def trace(
@@ -156,6 +156,10 @@ class _Tracer(StepHooks):
     def is_number(self, value: object) -> bool:
         return isinstance(value, Tensor) and super().is_number(value) and not self.known.node(value).is_opaque
 
+    def name_digest(self, own: ParamInFlight) -> Tensor:
+        self._enter(self._family_of[own])
+        return self.known.make(self.known.fact("name"))
+
     def hold(self, is_open: Tensor, new: Tensor, old: Tensor) -> Tensor:
         if self.known.node(old).is_opaque:
             return self.known.make(self.graph.where(*map(self.known.node, (is_open, new, old))))
@@ -217,13 +221,14 @@ class _Tracer(StepHooks):
             present=make(add(kinds.HasGradient(torch.bool, index))),
             state=by_stage(slots),
             specs=by_stage(dict(family.slots)),
+            inputs=inputs_among(slots),
             hyperparameters=self._hyperparameters(
                 self.resolved.group_row, self.resolved.hyperparameters_on(family.route)
             ),
         )
         self._family_of[own] = index
-        if any(member.shards for member in self.step.members_of(index)):
-            self.known.sharded.add(index)
+        if layouts := [member.shards for member in self.step.members_of(index) if member.shards]:
+            self.known.sharded[index] = layouts
         if Slot(Role.POSITIONS) in slots:
             self.known.positions[index] = self.known.node(slots[Slot(Role.POSITIONS)])
         return own
@@ -232,7 +237,7 @@ class _Tracer(StepHooks):
         """A stand-in for each of the current family's."""
         known, slots = self.known, {}
         for position, (slot, spec) in enumerate(self.step.families[known.family].slots):
-            why_opaque = _why_opaque(slot.name, spec, known.family)
+            why_opaque = _why_opaque(slot, spec, known.family)
             dims = () if why_opaque else full_dims(len(known.sizes)) if spec.is_per_block else spec.dims or ()
             node = (kinds.StateEntry if slot.is_state else kinds.InSlot)(
                 spec.dtype,
@@ -274,11 +279,12 @@ class _Tracer(StepHooks):
             )
 
 
-def _why_opaque(name: str, spec: EntrySpec, family: int) -> str | None:
+def _why_opaque(slot: Slot, spec: EntrySpec, family: int) -> str | None:
+    subject = f"the {'input' if slot.role is Role.INPUT else 'state'} {slot.name!r}"
     # Kernels cannot compute in a byte format, so only a codec has a use for one.
     if spec.dtype not in DTYPES or (spec.dtype in BYTE_FORMATS and not (spec.is_encoded or spec.belongs_to_codec)):
-        return f"the state {name!r} of dtype {spec.dtype}, which kernels do not have"
+        return f"{subject} of dtype {spec.dtype}, which kernels do not have"
     if spec.dims is not None:
         return None
     shape = "has several dimensions" if family == SHARED else "is not made of the parameter's axes, in their order"
-    return f"the state {name!r}, whose shape {shape}"
+    return f"{subject}, whose shape {shape}"

@@ -28,7 +28,7 @@ from gradtx.transforms.adam import Betas, scale_by_adam
 from gradtx.transforms.descending import ascending
 from gradtx.transforms.matrix.factors import averaged_factors, by_axis, decomposed, finite, multiplied, named, symmetric
 from gradtx.transforms.precision import with_state_dtype
-from gradtx.transforms.scaling import scale_by_lr
+from gradtx.transforms.scaling import decay_moved_weights, scale_by_lr
 
 _AXES = range(8)
 _BASES, _OLD_BASES = (tuple(f"{kind}_{axis}" for axis in _AXES) for kind in ("basis", "old_basis"))
@@ -151,15 +151,11 @@ def soap(
     HyperparameterSpec("betas", within(betas, "[0, 1)", 2))  # Refuses a bad pair under the name that the caller used.
     adam = with_state_dtype(scale_by_adam(betas, eps, debias_eps=True), state_dtype)
     beta = betas[1] if shampoo_beta is None else shampoo_beta
-
-    def decay(state: Entries, grad: Tensor, param: Tensor, *, weight_decay: Tensor, rate: Tensor) -> Output:
-        return Output(grad + rate * weight_decay * (param + grad))
-
     return chain(
         *ascending(maximize),
         in_eigenbasis(adam, beta, precondition_frequency, max_precond_dim),
         scale_by_lr(lr),
-        per_tensor("decay_moved_weights", decay, weight_decay=within(weight_decay, "[0, inf)")),
+        decay_moved_weights(weight_decay),
     )
 
 

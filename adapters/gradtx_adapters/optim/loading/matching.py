@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 from gradtx.core.messages import brief
 from gradtx.core.placing import PlacedStage
+from gradtx.core.randomness import WRAPPERS
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.groups import Group
 from gradtx_adapters.optim.loading.mismatches import Mismatches, refusal
-
-# What DDP, torch.compile and activation checkpointing add to a parameter's name.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")
 
 
 class Source(NamedTuple):
@@ -37,7 +35,7 @@ def match_groups(groups: list[Group], saved: list[Group], mismatches: Mismatches
     is_exact = set(names) == set(saved_names)
 
     def bare(group: Group) -> list[str]:
-        return [name if is_exact else _WRAPPERS.sub("", name) for name in group.get("param_names", ())]
+        return [name if is_exact else WRAPPERS.sub("", name) for name in group.get("param_names", ())]
 
     ours, theirs = ({name for group in each for name in bare(group)} for each in (groups, saved))
     if len(ours) != len(names) or len(theirs) != len(saved_names):
@@ -50,7 +48,7 @@ def match_groups(groups: list[Group], saved: list[Group], mismatches: Mismatches
     sources, as_saved = {}, dict(zip((name for group in saved for name in bare(group)), saved_names, strict=True))
     for at, group in enumerate(saved):
         # Distributed checkpoints key the state by name, and list it in this optimizer's order, not the saved one.
-        by_key = {_WRAPPERS.sub("", key): key for key in group["params"] if isinstance(key, str)}
+        by_key = {WRAPPERS.sub("", key): key for key in group["params"] if isinstance(key, str)}
         own = groups[at] if by_key and at < len(groups) and len(groups[at]["params"]) == len(by_key) else group
         for name, key in zip(bare(own), group["params"], strict=True):
             sources[name] = Source(at, by_key.get(name, key), as_saved.get(name, name))

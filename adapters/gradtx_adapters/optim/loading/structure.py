@@ -121,6 +121,7 @@ def _record_of(**tests: Test) -> Test:
 
 _NUMBERS = _dict_of(_is(int, float))
 _SKIP = _record_of(step=_is_count, guard=_is(str), values=_NUMBERS, parameters=_NUMBERS)
+_RUN = _record_of(steps=_is_count, skips=_is_count, latest=_list_of(_SKIP), draws=_dict_of(_is_count))
 _FINITE = _list_of(lambda value: _is(float)(value) and math.isfinite(value))
 _ENCODED = _record_of(
     branch=_list_of(_is(str)),
@@ -138,5 +139,5 @@ _LATER_KEYS = {
     "behind": ("a dict of dicts of counts", _dict_of(_dict_of(_is_count))),
     "foreign": ("a list of names", _list_of(_is(str))),
     "defaults": ("a dict of lists of numbers", _dict_of(_list_of(_is(int, float)))),
-    "run": ("a record of skips", _record_of(steps=_is_count, skips=_is_count, latest=_list_of(_SKIP))),
+    "run": ("a record of skips", lambda value: isinstance(value, dict) and _RUN({"draws": {}} | value)),
 }
