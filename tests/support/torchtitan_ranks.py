@@ -4,6 +4,7 @@ torchtitan expects a GPU. Here its device is the CPU, its attention is torch's p
 """
 
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -19,8 +20,12 @@ import torch.distributed as dist
 from tests.support import launching
 
 if __name__ == "__main__":
+    from torch.distributed import pipelining
     from torchtitan.tools import utils
 
+    # Only its experts' runtime uses these, which torch 2.14 lacks.
+    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+        vars(pipelining).setdefault(name, None)
     utils.device_type, utils.device_module = (
         "cpu",
         mock.MagicMock(
@@ -31,12 +36,15 @@ if __name__ == "__main__":
         ),
     )
 
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.components import optim as titan
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.distributed import fsdp
 from torchtitan.models.common.attention import FlexInnerAttention
 from torchtitan.models.llama3.flavors import build_model_config
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
@@ -98,8 +106,8 @@ class Counting(BaseDataLoader):
         self.seen = state_dict["seen"]
 
 
-def attention(self, q, k, v, *, scale=None, enable_gqa=False, **_):
-    heads = (each.transpose(0, 1)[None] for each in (q, k, v))
+def attention(self, q_THK, k_THK, v_THV, *, scale=None, enable_gqa=False, **_):
+    heads = (each.transpose(0, 1)[None] for each in (q_THK, k_THK, v_THV))
     out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=enable_gqa)
     return out[0].transpose(0, 1)
 
@@ -127,11 +135,13 @@ def train(optim, layout, folder, load_step=-1, steps=STEPS):
     config.checkpointer = CheckpointManager.Config(
         interval=RESUME, load_step=load_step, load_only=load_step > 0, last_save_model_only=False
     )
+    _clear_sharding_prop_cache()  # It would hand this trainer the mesh of the last.
     trainer, logs = config.build(), {}
     trainer.metrics_processor.logger = mock.Mock(log=lambda metrics, step: logs.update({step: metrics}))
     with (
         mock.patch.object(logging.getLogger("gradtx"), "warning") as warning,
         mock.patch("torchtitan.trainer.time.sleep"),
+        mock.patch("torchtitan.distributed.utils.set_pg_timeouts"),  # It names a GPU.
     ):
         trainer.train()
     weights = {name: param.detach() for part in trainer.engine.model_parts for name, param in part.named_parameters()}
@@ -190,8 +200,8 @@ def a_guard_and_narrow_state_are_added_at_a_resume(layout):
     train(chain(MUON), layout, "unguarded", steps=RESUME)
     expected, _, _ = train(chain(MUON), layout, "unguarded", RESUME)
     config = Optim.Config(tx=["skip_on_spike", *MUON], lr_scheduler=SCHEDULE)
-    weights, logs, (message,) = train(config, layout, "unguarded", RESUME)
-    assert "skip_on_spike" in message
+    weights, logs, messages = train(config, layout, "unguarded", RESUME)
+    assert ["skip_on_spike" in each for each in messages] == [True] * (dist.get_rank() == 0)
     assert "optim/loss_z_score" in logs[STEPS]
     assert_same_bits(weights, expected)
     config.options = {"state_dtype": "int8"}
@@ -204,6 +214,21 @@ def settings_that_a_chain_replaces_are_refused(_):
             Optim.Config(tx="adamw", **keywords)
 
 
+def with_known_keywords(function):
+    known = inspect.signature(function).parameters
+    return lambda *args, **keywords: function(*args, **{key: each for key, each in keywords.items() if key in known})
+
+
+def bridge_to_torch_2_14():
+    """torchtitan is written for the next release, and passes a few options that this one lacks."""
+    fsdp.MixedPrecisionPolicy = with_known_keywords(torch.distributed.fsdp.MixedPrecisionPolicy)
+    schedule = pipelining.ScheduleInterleaved1F1B
+    schedule.__init__, step = with_known_keywords(schedule.__init__), schedule.step
+    schedule.step = lambda self, loss_kwarg_mbs, finalize_gradients, **keywords: step(
+        self, loss_kwargs=loss_kwarg_mbs[0] | {"loss_metrics": None}, **keywords
+    )
+
+
 def find(world, name):
     function, layout = name.split("-")
     return functools.partial(globals()[function], layout)
@@ -213,4 +238,9 @@ if __name__ == "__main__":
     os.environ.update(WORLD_SIZE=sys.argv[1], RANK=sys.argv[2], LOCAL_RANK=sys.argv[2])
     FlexInnerAttention.forward = attention
     FlexInnerAttention.Config.build_attention_metadata = lambda *_, **__: None
+    # gloo cannot multiply while it sums, not even by 1.
+    divide = FSDPModule.set_gradient_divide_factor
+    FSDPModule.set_gradient_divide_factor = lambda self, by: (divide(self, by), self.set_force_sum_reduction_for_comms(True))
+    if torch.__version__ < "2.15":
+        bridge_to_torch_2_14()
     launching.serve(find, *sys.argv[1:])

@@ -1,6 +1,5 @@
 """Takes the place of torchtitan's `Optim`, which clips, steps one optimizer for each model part, and passes no loss."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,7 +125,8 @@ def _joined(parts: list[nn.Module]) -> nn.Module:
     if isinstance(parts[0], nn.Linear) and parts[0].weight.ndim == 3:
         whole: nn.Module = _StackedExperts()
     else:
-        whole = copy.copy(parts[0])
+        whole = object.__new__(type(parts[0]))  # FSDP2's own `__new__` would build the model again.
+        vars(whole).update(vars(parts[0]))
     children: dict[str, list[nn.Module]] = {}
     for name, child in (each for part in parts for each in part.named_children()):
         children.setdefault(name, []).append(child)
