@@ -190,6 +190,8 @@ def forget_accelerate():
 
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()
+    # With DeepSpeed it expects GPUs, and would take each rank on the CPU for the only one.
+    state.PartialState._prepare_backend = lambda *_: ("gloo", state.DistributedType.MULTI_CPU)
 
 
 @scenario(2)

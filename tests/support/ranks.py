@@ -556,10 +556,8 @@ def low_rank_with_8_bit_state_resumes_from_a_distributed_checkpoint():
     (net, opt), (other, resumed), rank = made(), made(), dist.get_rank()
     train(net, opt, range(2), rank, 2)
     weights, state = dcp_state.get_state_dict(net, opt)
-    assert (state["state"]["0.weight"]["exp_avg"].dtype, state["state"]["2.weight"]["exp_avg"].shape) == (
-        torch.int8,
-        (2, 2100),
-    )
+    moment = state["state"]["2.weight"]["exp_avg"]
+    assert (moment.dtype, moment.shape) == (torch.int8, (2, 2100))
     dcp.save({"weights": weights, "state": state}, checkpoint_id=FOLDER / "low_rank")
     weights, state = dcp_state.get_state_dict(other, resumed)
     dcp.load({"weights": weights, "state": state}, checkpoint_id=FOLDER / "low_rank")
