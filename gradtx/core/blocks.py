@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
 from gradtx.core.axes import Shape
 from gradtx.core.rules import Entries
@@ -18,6 +18,8 @@ from gradtx.torch_internals import let_vmap_view_bits
 
 # From one block's vectors and scalars, a vector and scalars.
 BlockFunction: TypeAlias = Callable[[Entries, Entries], tuple[Tensor, Entries]]
+
+PACKED = torch.uint8  # The dtype of two 4-bit codes.
 
 let_vmap_view_bits()
 
@@ -29,6 +31,36 @@ def row_length(shape: Sequence[int]) -> int:
 def shape_of_blocks(shape: Sequence[int], size: int) -> Shape:
     """Of a tensor that has a number for each block."""
     return (*shape[: int(len(shape) > 1)], -(-row_length(shape) // size))
+
+
+def packed(codes: Tensor) -> Tensor:
+    """Each two int8 codes of a row in one byte, the first in the low bits. An odd row is filled up with a zero.
+
+    To the compiler this and `unpacked` change nothing, since kernels pack as they store.
+    """
+    if has_torch_function_unary(codes):
+        same: Tensor = handle_torch_function(packed, (codes,), codes)
+        return same
+    return packed_rows(codes.flatten(min(1, codes.ndim - 1)))
+
+
+def packed_rows(rows: Tensor) -> Tensor:
+    """Along the last dimension."""
+    rows = torch.nn.functional.pad(rows, (0, 1)) if rows.shape[-1] % 2 else rows
+    return ((rows[..., ::2] & 15) | (rows[..., 1::2] << 4)).view(PACKED)
+
+
+def unpacked(pairs: Tensor, like: Tensor) -> Tensor:
+    """The int8 codes, in the shape of `like`."""
+    if has_torch_function((pairs, like)):
+        same: Tensor = handle_torch_function(unpacked, (pairs, like), pairs, like)
+        return same
+    return unpacked_rows(pairs, row_length(like.shape)).reshape(like.shape)
+
+
+def unpacked_rows(pairs: Tensor, length: int) -> Tensor:
+    signed = pairs.view(torch.int8)
+    return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)[..., :length]
 
 
 def over_blocks(rows: Tensor, size: int) -> list[Tensor]:

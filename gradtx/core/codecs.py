@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from gradtx.core.axes import Shape
-from gradtx.core.blocks import map_blocks
+from gradtx.core.blocks import map_blocks, packed, shape_of_blocks, unpacked
+from gradtx.core.devices import HOST
 from gradtx.core.limits import MOST_BLOCK, check_count
 from gradtx.core.messages import brief
 from gradtx.core.numerics import element_index
@@ -38,6 +40,7 @@ class Codec:
         suits: `(shape) -> bool`. State is encoded only for parameters whose shape it accepts. The default accepts all.
         wider: The codec for entries whose `min_state_bits` are more than this one stores. By default such entries are
             not encoded.
+        packs: Store two codes in each byte. `encode` must give int8 codes from -8 to 7, and `block` must be even.
 
     Attributes:
         encode: Encodes a whole tensor, also if there are blocks.
@@ -57,6 +60,7 @@ class Codec:
     block: int | None = None
     suits: Callable[[Shape], bool] | None = None
     wider: "Codec | None" = None
+    packs = False
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class Codec:
         *,
         suits: Callable[[Shape], bool] | None = None,
         wider: "Codec | None" = None,
+        packs: bool = False,
     ) -> None:
         if not callable(encode) or not callable(decode):
             raise TypeError(f"A codec takes two functions, but got {brief(encode)} and {brief(decode)}.")
@@ -82,7 +87,19 @@ class Codec:
             required, optional, _ = signature_keywords(encode, ("value",))
         except ValueError:  # A built-in function, such as `Tensor.half`, has no signature.
             required = optional = ()
-        self.takes_noise = "noise" in required + optional
+        self.takes_noise, self.packs = "noise" in required + optional, bool(packs)
+        if wider and wider.packs:
+            raise ValueError(f"wider must store at least 8 bits, but {wider!r} packs its codes into 4.")
+        if packs:
+            self._check_packing(encode)
+
+    def _check_packing(self, encode: Callable[..., Any]) -> None:
+        if not self.block or self.block % 2:
+            raise ValueError(f"packs=True needs an even block, but block is {self.block}.")
+        probe = torch.linspace(-1, 1, self.block, dtype=torch.float32, device=HOST)
+        codes, _ = _checked(encode, encode(probe, **{"noise": None} if self.takes_noise else {}), probe)
+        if codes.dtype != torch.int8 or codes.min() < -8 or codes.max() > 7:
+            raise ValueError(f"packs=True needs int8 codes from -8 to 7, but {_name(encode)} gives {brief(codes)}.")
 
     def __repr__(self) -> str:
         given: list[Any] = [self.encode, self.decode]
@@ -107,7 +124,17 @@ def encoded(codec: Codec, value: Tensor, count: Tensor | None = None, salt: int 
 def encoded_elements(codec: Codec, value: Tensor, count: Tensor | None, salt: int) -> tuple[Tensor, Entries]:
     """The same for a tensor that has elements. It reads no size, so one trace serves all shapes."""
     options = {"noise": None if count is None else rounding_noise(value, count, salt)} if codec.takes_noise else {}
-    return _checked(codec, codec.encode(value, **options), value)
+    codes, extras = _checked(codec, codec.encode(value, **options), value)
+    return packed(codes) if codec.packs else codes, extras
+
+
+def decoded(codec: Codec, stored: Tensor, extras: Entries, like: Tensor) -> Tensor:
+    """`like` has the value's shape, which packed codes do not tell."""
+    return codec.decode(unpacked(stored, like) if codec.packs else stored, **extras)
+
+
+def stored_shape(codec: Codec | None, shape: Shape) -> Shape:
+    return shape_of_blocks(shape, 2) if codec and codec.packs else shape
 
 
 def has_shape(tensor: Tensor, like: Tensor) -> bool:

@@ -5,12 +5,14 @@ a rule that it cannot fuse.
 """
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.blocks import map_blocks
-from gradtx.core.codecs import NOISE_COUNT, Codec, encoded_elements, extra_name
+from gradtx.core.axes import Shape
+from gradtx.core.blocks import map_blocks, packed, unpacked
+from gradtx.core.codecs import NOISE_COUNT, Codec, decoded, encoded_elements, extra_name
 from gradtx.core.entries import Coding
 from gradtx.core.invocation import Invocation, Result
 from gradtx.core.numerics import working_dtype
@@ -58,18 +60,21 @@ class DecodedEntries:
             for is_open, mask in self._gates[name]:
                 masks = self._masks(name, codec, mask)
                 for key, entry in (new.state | {key: each + 1 for key, each in count.items()}).items():
-                    for condition in (masks.get(key), is_open):
-                        entry = entry if condition is None else hold(condition, entry, stored[key])
-                    stored[key] = entry
+                    if key == name and key in masks and codec.packs:
+                        entry = packed(hold(masks[key], unpacked(entry, value), unpacked(stored[key], value)))
+                    elif key in masks:
+                        entry = hold(masks[key], entry, stored[key])
+                    stored[key] = entry if is_open is None else hold(is_open, entry, stored[key])
         return stored
 
     def _decoded(self, name: str, param: Tensor) -> Tensor:
         if (codec := self._coding.codec_of(name)) is None:
             return self._stored[name]
         like = torch.empty_like(param, dtype=self._dtype)  # Only its shape and its dtype count.
-        state, keywords = self._stored_form(name), {"codec": codec, "entry": name}
-        spec = self._coding.specs[name]
+        state, spec, keywords = self._stored_form(name), self._coding.specs[name], dict[str, Any](codec=codec, entry=name)
         rule = _decode if spec.dims is not None else _decode_opaque
+        if rule is _decode_opaque:
+            keywords["shape_of"] = self._coding.shape_in_subspace
         result = self._invoke(
             Invocation(self._stage, rule, param.device, state, (like, like), keywords, bool(spec.block))
         )
@@ -94,15 +99,17 @@ class DecodedEntries:
 @each_tensor()
 def _decode(state: Entries, grad: Tensor, param: Tensor, *, codec: Codec, entry: str) -> Output:
     extras = {key.removeprefix(extra_name(entry, "")): each for key, each in state.items() if key != entry}
-    return Output(codec.decode(state[entry], **extras))
+    return Output(decoded(codec, state[entry], extras, grad))
 
 
 @each_tensor(offers=["value"], in_buckets=True)
-def _decode_opaque(state: Entries, grad: Tensor, param: Tensor, *, codec: Codec, entry: str) -> Output:
-    """For an entry of another shape than the parameter's."""
-    return Output(
-        values={"value": _decode.function(state, grad, param, codec=codec, entry=entry).update.to(grad.dtype)}
-    )
+def _decode_opaque(
+    state: Entries, grad: Tensor, param: Tensor, *, codec: Codec, entry: str, shape_of: Callable[[Shape], Shape]
+) -> Output:
+    """For an entry in a subspace."""
+    like = grad.new_empty(()).expand(shape_of(tuple(grad.shape)))
+    value = _decode.function(state, like, like, codec=codec, entry=entry).update
+    return Output(values={"value": value.to(grad.dtype)})
 
 
 @each_tensor()

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core.axes import STAND_IN_SIZES, DimAxes, Shape, full_dims, is_in_order
-from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, is_suited
+from gradtx.core.blocks import PACKED
+from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, is_suited, stored_shape
 from gradtx.core.entries import EntrySpec
 from gradtx.core.messages import brief
 from gradtx.core.numerics import working_dtype
@@ -100,7 +101,9 @@ class Describer:
         if codec and (unknown := self._min_bits.keys() - shapes.keys()):
             self._warn_unless_made(unknown, dtype)
         for name, entry_shape, entry_dtype in outline:
-            dims, is_elementwise, made_dtype = self.initial.find(name, entry_shape, shape, dtype)
+            is_packed = codec and codec.packs and (entry_shape, entry_dtype) == (stored_shape(codec, shape), PACKED)
+            value_shape = shape if is_packed and not self._is_made_of_bytes(name, shape, dtype) else entry_shape
+            dims, is_elementwise, made_dtype = self.initial.find(name, value_shape, shape, dtype)
             is_elementwise &= name not in self._unmasked
             is_floating = (made_dtype or entry_dtype).is_floating_point or (not made_dtype and entry_dtype == stored_as)
             specs[name] = EntrySpec(entry_dtype, dims, is_elementwise)
@@ -108,6 +111,8 @@ class Describer:
                 continue
             own, widened = _wide_enough(codec, shape, working, self._min_bits.get(name, 0))
             specs[name] = specs[name]._replace(
+                dims=_dims_of_blocks(shape) if own and own.packs else dims,
+                is_packed=bool(own and own.packs),
                 is_encoded=own is not None,
                 extras=encoded_form(own, shape, working)[1] if own else (),
                 block=own.block or 0 if own else 0,
@@ -126,6 +131,10 @@ class Describer:
         specs |= {name: spec._replace(belongs_to_codec=True) for name, spec in codecs_own.items()}
         return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
 
+    def _is_made_of_bytes(self, name: str, shape: Shape, dtype: torch.dtype) -> bool:
+        made = (self.initial.made(sizes, dtype).get(name) for sizes in _stand_in_sizes(shape))
+        return any(each and each[1] == PACKED for each in made)
+
     def _warn_unless_made(self, names: set[str], dtype: torch.dtype) -> None:
         """It is no error, since `init` may make an entry only for some parameters."""
         made = {name for rank in range(5) for name in self.initial.made(STAND_IN_SIZES[:rank], dtype)}
@@ -137,8 +146,12 @@ class Describer:
 
 def _dims_of_extra(codec: Codec, name: str, extra_shape: Shape, shape: Shape, dtype: torch.dtype) -> DimAxes | None:
     if codec.block:
-        return ((0,), ()) if len(shape) > 1 else ((),)
+        return _dims_of_blocks(shape)
     return _extras_of(codec).find(name, extra_shape, shape, dtype).dims
+
+
+def _dims_of_blocks(shape: Shape) -> DimAxes:
+    return ((0,), ()) if len(shape) > 1 else ((),)
 
 
 @functools.lru_cache(maxsize=256)
@@ -150,9 +163,13 @@ def _wide_enough(codec: Codec, shape: Shape, dtype: torch.dtype, min_bits: int) 
     """The first of a codec and its wider ones that stores so many bits, and how many came before it."""
     found: Codec | None = codec
     steps = 0
-    while found and (not is_suited(found, shape) or 8 * encoded_form(found, shape, dtype)[0].itemsize < min_bits):
+    while found and (not is_suited(found, shape) or _bits(found, shape, dtype) < min_bits):
         found, steps = found.wider, steps + 1
     return found, steps
+
+
+def _bits(codec: Codec, shape: Shape, dtype: torch.dtype) -> int:
+    return 4 if codec.packs else 8 * encoded_form(codec, shape, dtype)[0].itemsize
 
 
 @functools.lru_cache(maxsize=4096)

@@ -272,7 +272,8 @@ class Step:
         return own.weight
 
     def _decoded(self, placed: PlacedStage, own: ParamInFlight, only: Collection[str] | None = None) -> DecodedEntries:
-        coding, stored = Coding(placed.stage.codec, own.specs.get(placed.name, {})), own.state.get(placed.name, {})
+        coding = Coding(placed.stage.codec, own.specs.get(placed.name, {}), placed.stage.shape_in_subspace)
+        stored = own.state.get(placed.name, {})
         return DecodedEntries(placed.name, coding, stored, own.param, lambda each: self.hooks.invoke(each, own), only)
 
     def _run_once(self, placed: PlacedStage, rule: Rule, scope: _Scope, guard: reporting.Guard | None) -> None:

@@ -6,9 +6,10 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.core.axes import DimAxes
-from gradtx.core.codecs import NOISE_COUNT, Codec, encoded, extra_name, first_count
+from gradtx.core.axes import DimAxes, Shape
+from gradtx.core.codecs import NOISE_COUNT, Codec, decoded, encoded, extra_name, first_count
 from gradtx.core.messages import brief
+from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries
 
 _PIECE = 1 << 20  # Elements.
@@ -33,11 +34,12 @@ class EntrySpec(NamedTuple):
     is_idle: bool = False  # It is such an unused extra.
     stored_as: torch.dtype | None = None  # Under a codec, the dtype that it should have.
     narrowest: torch.dtype | None = None  # The one that the stage's own codec gives.
+    is_packed: bool = False  # It has a byte for each two elements of a row.
 
     @property
     def is_per_block(self) -> bool:
-        """Whether it is an extra with a number for each block. Its `dims` then name the rows alone."""
-        return self.belongs_to_codec and bool(self.block)
+        """Whether it is an extra with a number for each block, or is packed. Its `dims` then name the rows alone."""
+        return (self.belongs_to_codec or self.is_packed) and bool(self.block)
 
 
 EntrySpecs: TypeAlias = Mapping[str, EntrySpec]  # Of one stage, for one parameter.
@@ -45,7 +47,7 @@ EntrySpecs: TypeAlias = Mapping[str, EntrySpec]  # Of one stage, for one paramet
 
 def encoded_in_pieces(codec: Codec, value: Tensor) -> tuple[Tensor, Entries]:
     """Where blocks allow it, so that making or loading the state takes few temporaries."""
-    if not codec.block or value.numel() <= _PIECE:
+    if not codec.block or value.numel() <= _PIECE or value.is_meta:
         return encoded(codec, value)
     length = _PIECE // value[0].numel() if value.ndim > 1 else _PIECE // codec.block * codec.block
     pieces = [encoded(codec, piece) for piece in value.split(max(1, length))]
@@ -58,6 +60,7 @@ class Coding(NamedTuple):
 
     codec: Codec | None
     specs: EntrySpecs
+    shape_in_subspace: Callable[[Shape], Shape] | None = None
 
     def codec_of(self, name: str) -> Codec | None:
         """None if the entry is not encoded."""
@@ -76,13 +79,13 @@ class Coding(NamedTuple):
         """For each extra of an entry, the entry that holds it."""
         return {extra: extra_name(name, extra) for extra in self.specs[name].extras}
 
-    def decode(self, stored: Entries, dtype: torch.dtype) -> Entries:
+    def decode(self, stored: Entries, param: Tensor) -> Entries:
         """Outside a step. Inside one, the engine does it through its hooks."""
         entries = {name: entry for name, entry in stored.items() if self.is_shown(name)}
         for name, entry in entries.items():
             if codec := self.codec_of(name):
                 extras = {extra: stored[key] for extra, key in self.extra_keys(name).items()}
-                entries[name] = codec.decode(entry, **extras).to(dtype)
+                entries[name] = decoded(codec, entry, extras, param).to(working_dtype(param.dtype))
         return entries
 
     def encode(

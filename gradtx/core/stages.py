@@ -145,7 +145,7 @@ class Stage:
     def initial_entries(self, name: str, param: Tensor, encoder: Encoder = encoded_in_pieces) -> Entries:
         """The state of the parameter `name` before the first step, as it is stored."""
         try:
-            shape = self._seen_shape(param)
+            shape = self.seen_shape(param)
             seen = param if shape is None else torch.zeros(shape, dtype=param.dtype, device=param.device)
             entries = _made_by(self.init, seen, name)
             stored = self.coding(param, entries, name).encode(entries, seen, name, encoder)
@@ -159,14 +159,14 @@ class Stage:
         if not entries:
             return {}
         outline = tuple([(name, _shape(entry), entry.dtype) for name, entry in entries.items()])
-        shape = self._seen_shape(param)
+        shape = self.seen_shape(param)
         described = self._described(param_name, shape or _shape(param), param.dtype, outline)
         specs = {name: EntrySpec(*fields) for name, fields in zip(entries, described, strict=True)}
         if shape is None:
             return specs
         return {name: spec._replace(dims=None if spec.dims else spec.dims, block=0) for name, spec in specs.items()}
 
-    def _seen_shape(self, param: Tensor) -> Shape | None:
+    def seen_shape(self, param: Tensor) -> Shape | None:
         """That of the tensors that the rules work on, unless it is the parameter's."""
         shape = self.shape_in_subspace and self.shape_in_subspace(_shape(param))
         return None if shape is None or shape == _shape(param) else shape

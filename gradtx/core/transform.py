@@ -202,9 +202,8 @@ def eval_weights(
                 each(wide_scalar(shared[SCHEDULE_COUNT], param.device)) if each else None for each in spec.schedules
             ]
             keywords[name] = spec.value(scalars, scheduled)
-    working = working_dtype(param.dtype)
     with without_autocast(param.device):
-        weights: Tensor = rule.function(coding.decode(entries, working), param.to(working), **keywords)
+        weights: Tensor = rule.function(coding.decode(entries, param), param.to(working_dtype(param.dtype)), **keywords)
     return weights.to(param.dtype)
 
 

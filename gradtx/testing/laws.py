@@ -16,10 +16,12 @@ import gradtx as gx
 from gradtx.core.axes import STAND_IN_SIZES
 from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example, copy_of, map_tensors
-from gradtx.testing.long_run import long_run
+from gradtx.testing.long_run import SMALLEST, long_run
 
 # The factors by which a size may differ. One update among millions may be far off and do no harm.
 _NARROW_STATE_LIMITS = {"typical": 1.5, "distance": 1.5, "largest": 10.0}
+# Four bits cannot hold a block's small elements, whose updates therefore shrink or are noise. None may blow up.
+_FOUR_BIT_LIMITS = {"typical": 2.0, "distance": 2.0, "largest": 10.0}
 
 
 def no_mutation(tx: gx.Transform, example: Example) -> None:
@@ -118,17 +120,21 @@ def resume(tx: gx.Transform, example: Example) -> None:
 
 
 def narrow_state(tx: gx.Transform, example: Example) -> None:
-    """Over a long run, updates with bfloat16 and with int8 state keep the size that they have in float32."""
+    """Over a long run, updates with narrow state keep the size that they have in float32. In 4 bits they may shrink."""
     for parameter, kind, last_step, sizes in long_run(tx, example):
-        for dtype, (measure, limit) in itertools.product(sizes, _NARROW_STATE_LIMITS.items()):
+        for dtype, measure in itertools.product(sizes, _NARROW_STATE_LIMITS):
             got, expected = (getattr(sizes[each], measure) for each in (dtype, torch.float32))
             # Where a run ends up may cancel to nothing in float32.
             slack = sizes[torch.float32].largest * (measure == "distance")
+            if dtype == torch.int4:
+                holds = kind == SMALLEST or got <= _FOUR_BIT_LIMITS[measure] * expected + slack
+            else:
+                holds = max(got, expected) <= _NARROW_STATE_LIMITS[measure] * min(got, expected) + slack
             _expect(
-                not math.isfinite(expected) or (got <= limit * expected + slack and expected <= limit * got + slack),
+                not math.isfinite(expected) or (math.isfinite(got) and holds),
                 f"with {dtype} state and {kind} gradients, the {measure} {'moved by' if slack else 'update of'} "
                 f"{parameter} is {got:.3g} in the steps up to {last_step}, but {expected:.3g} in float32. Find the "
-                'entry that needs more bits, and pass min_state_bits={"entry": 16} or 32 to per_tensor or stage.',
+                'entry that needs more bits, and pass min_state_bits={"entry": 8}, 16 or 32 to per_tensor or stage.',
             )
 
 

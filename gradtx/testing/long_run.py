@@ -1,4 +1,4 @@
-"""A long run with float32, bfloat16 and int8 state side by side, on the gradients that rounding errors show in."""
+"""A long run with float32 state and each narrow one side by side, on the gradients that rounding errors show in."""
 
 import math
 import warnings
@@ -13,6 +13,7 @@ import gradtx as gx
 from gradtx.core.placing import Route
 from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example, step_inputs
+from gradtx.transforms.precision import CODECS
 
 # Each stretch of the run is judged alone, since an error may fade or build up. Together they take 2,048 steps.
 STRETCHES = (32, 96, 384, 1536)
@@ -23,8 +24,9 @@ KINDS = {
     "zero-mean": (0.0, 1.0, 1.0),
     "lopsided": (0.0, 1.0, 1e4),
 }
+SMALLEST = "the smallest lopsided"
 _COLUMNS, _SIZE = 64, 1e-2
-# For each rank, the least shape that int8 state applies to. A matrix serves wherever the chain takes it.
+# For each rank, the least shape that 8-bit and 4-bit state apply to. A matrix serves wherever the chain takes it.
 _SHAPES = {2: (64, 64), 1: (65536,), 3: (64, 8, 8), 4: (64, 4, 4, 4)}
 _HUGE = 1e12  # A rule that raises its own rate, such as Prodigy, never stops on gradients that ignore the weights.
 
@@ -62,7 +64,7 @@ def long_run(tx: gx.Transform, example: Example) -> Iterator[Finding]:
     generator, stepped = torch.Generator().manual_seed(0), routes(tx, params)
     for route, name in stepped.items():
         weights[name] = 0.1 * torch.randn(_enlarged(tx, weights, name, route), generator=generator)
-    chains = {dtype: gx.with_state_dtype(tx, dtype) for dtype in (torch.float32, torch.bfloat16, torch.int8)}
+    chains = {dtype: gx.with_state_dtype(tx, dtype) for dtype in (torch.float32, *CODECS)}
     states = {dtype: chain.init(weights) for dtype, chain in chains.items()}
     layouts = {dtype: {entry.dtype for entry in _entries(state)} for dtype, state in states.items()}
     # A run in which no entry is narrow would be the float32 run.
@@ -144,7 +146,7 @@ class _Summary:
         """The smallest of the lopsided gradients also count apart, since the largest would hide them."""
         positions = torch.arange(len(self._sum))
         chosen = {kind: _kind_of(positions) == number for number, kind in enumerate(KINDS)}
-        chosen["the smallest lopsided"] = chosen["lopsided"] & (positions % _COLUMNS >= _COLUMNS * 3 // 4)
+        chosen[SMALLEST] = chosen["lopsided"] & (positions % _COLUMNS >= _COLUMNS * 3 // 4)
         return {
             kind: Sizes(
                 float((self._squares[is_in].mean() / self._count).sqrt()),

@@ -98,7 +98,9 @@ def scale_by_adadelta(rho: Hyperparameter = 0.9, eps: Hyperparameter = 1e-6) -> 
         moved = average_square(state["acc_delta"], delta, rho)
         return Output(delta, {"step": state["step"] + 1, "square_avg": second, "acc_delta": moved})
 
-    return per_tensor("scale_by_adadelta", update, init, rho=within(rho, "[0, 1]"), eps=within(eps, "[0, inf)"))
+    ranges = {"rho": within(rho, "[0, 1]"), "eps": within(eps, "[0, inf)")}
+    bits = {"square_avg": 8, "acc_delta": 8}  # Each update sets the size of the next, so errors multiply.
+    return per_tensor("scale_by_adadelta", update, init, min_state_bits=bits, **ranges)
 
 
 @factory

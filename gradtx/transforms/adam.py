@@ -71,7 +71,8 @@ def scale_by_adam(
 
     ranges = {"betas": within(betas, "[0, 1)", 2), "eps": within(eps, "[0, inf)")}
     # A maximum keeps every error that rounds up, in itself or in what it is the maximum of.
-    bits = {"exp_avg_sq": 16, "max_exp_avg_sq": 16} if amsgrad else {}
+    # Over so fine a denominator, the errors of 4-bit momentum would be large updates.
+    bits = {"exp_avg": 8, "exp_avg_sq": 16, "max_exp_avg_sq": 16} if amsgrad else {}
     return per_tensor("scale_by_adam", update, init, min_state_bits=bits, **ranges)
 
 

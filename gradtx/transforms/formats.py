@@ -1,4 +1,4 @@
-"""How state is stored in 16 and in 8 bits. Rounding is stochastic: to nearest, it would lose every small change."""
+"""How state is stored in 16, 8 and 4 bits. Rounding is stochastic: to nearest, it would lose every small change."""
 
 import math
 
@@ -12,7 +12,8 @@ _LEAST_ELEMENTS = 4096
 _SHORTEST_ROW = 8  # Each row takes a scale of 4 bytes.
 _SHORTEST_VECTOR = 65536  # So that the biases and norms of any model keep float32.
 _ROOT_OFFSET = 0x3F800000 // 4 * 3  # So that the root of 1 is 1.
-_SIGN = -0x80000000
+_SIGN, _INFINITY = -0x80000000, 0x7F800000
+_LEAST_RANGE = 0x03000000  # The bits of a number whose fifteenth still has a reciprocal.
 # Noise keeps this far from 0 and 1, so that a number that was decoded, and is off by an ulp, gets its code back.
 _MARGIN = 2.0**-15
 
@@ -50,6 +51,27 @@ def _from_roots(codes: Tensor, *, scale: Tensor) -> Tensor:
     return (size | (bits & _SIGN)).view(torch.float32)
 
 
+def _to_steps(block: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
+    """Equal steps up to the largest size: 7 each way, or 15 if no element is negative. The scale's sign tells which.
+
+    Momentum must be able to pass through zero, or its small elements would keep their sign for good. A second moment
+    must not reach zero, so in a block with no negative element only zero does.
+    """
+    block = block.float()
+    bits = block.view(torch.int32)
+    most_negative = (bits ^ _SIGN).amax()
+    is_signed, largest = most_negative > 0, torch.maximum(bits.amax(), most_negative).clamp(_LEAST_RANGE, _INFINITY)
+    step = largest.view(torch.float32) * torch.where(is_signed, -1 / 7, 1 / 15).float()
+    # With four bits to spare, every multiple of the step is exact, and gives the step back.
+    scale = ((step.view(torch.int32) + 8) & -16).view(torch.float32)
+    codes = (block * (1 / scale) + _fraction_past_128(noise)).int() - torch.where(is_signed, 128, 136).int()
+    return torch.where(bits > 0, codes.clamp(min=-7), codes).to(torch.int8), {"scale": scale}
+
+
+def _from_steps(codes: Tensor, *, scale: Tensor) -> Tensor:
+    return (codes.float() + torch.where(scale < 0, 0, 8).float()) * scale
+
+
 def is_large(shape: tuple[int, ...]) -> bool:
     """Whether 8 bits would save enough to be worth their errors."""
     return math.prod(shape) >= _LEAST_ELEMENTS
@@ -65,8 +87,7 @@ def _to_fixed_point(value: Tensor, *, noise: Tensor | None) -> Tensor:
     """For numbers from -1/2 to 1/2. Both ends have a code, or a weight could never creep past a tie."""
     if noise is None:  # In place, since this makes the state, of whole tensors.
         return (value * (2 * _LEVELS)).round_().nan_to_num_().clamp_(-_LEVELS, _LEVELS).to(torch.int8)
-    # These are the bits of 128 plus a fraction that keeps the margin. Above zero, a cast rounds down.
-    level = value.float() * (2 * _LEVELS) + ((noise.int() & 0xFFFC) | 0x43000002).view(torch.float32)
+    level = value.float() * (2 * _LEVELS) + _fraction_past_128(noise)
     level = torch.where(level < 255, level, 255)  # Unlike `clamp` it leaves no NaN, which no integer holds.
     return (level.clamp(min=1).int() - 128).to(torch.int8)
 
@@ -80,6 +101,11 @@ def _fraction(noise: Tensor | None) -> Tensor | float:
     return 0.5 if noise is None else noise.float() * ((1 - 2 * _MARGIN) / 65535) + _MARGIN
 
 
+def _fraction_past_128(noise: Tensor | None) -> Tensor | float:
+    """The same plus 128, since a cast rounds down only above zero. These bits keep the margin too."""
+    return 128.5 if noise is None else ((noise.int() & 0xFFFC) | 0x43000002).view(torch.float32)
+
+
 def _widened(stored: Tensor) -> Tensor:
     """Dynamo of torch 2.11 cannot call `Tensor.float` through an attribute."""
     return stored.float()
@@ -87,4 +113,5 @@ def _widened(stored: Tensor) -> Tensor:
 
 BFLOAT16 = Codec(to_bfloat16, _widened)
 INT8 = Codec(_to_roots, _from_roots, _BLOCK, suits=_has_long_rows, wider=BFLOAT16)
+INT4 = Codec(_to_steps, _from_steps, _BLOCK, suits=_has_long_rows, wider=INT8, packs=True)
 INT8_FRACTION = Codec(_to_fixed_point, _from_fixed_point, suits=is_large)

@@ -1,4 +1,4 @@
-"""Training in few bits: rounding 16-bit weights, and storing state in bfloat16 or int8."""
+"""Training in few bits: rounding 16-bit weights, and storing state in 16, 8 or 4 bits."""
 
 import dataclasses
 import math
@@ -10,9 +10,9 @@ from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory,
 from gradtx.core.codecs import first_count, rounding_noise
 from gradtx.core.messages import brief
 from gradtx.core.stages import Remainder
-from gradtx.transforms.formats import BFLOAT16, INT8, INT8_FRACTION, is_large, to_bfloat16
+from gradtx.transforms.formats import BFLOAT16, INT4, INT8, INT8_FRACTION, is_large, to_bfloat16
 
-CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8}
+CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8, torch.int4: INT4}
 TIMES_ROUNDED = "times_rounded"
 _EXPONENT = 0x7F800000  # Of a float32.
 _LEAST_EXPONENT = -100  # Nearer to zero, bfloat16's gaps are denormal: slow, and with no reciprocal.
@@ -22,8 +22,8 @@ _LEAST_EXPONENT = -100  # Nearer to zero, bfloat16's gaps are denormal: slow, an
 def kahan(*, state_dtype: torch.dtype | None = None) -> Transform:
     """Kahan summation: keep what rounding a 16-bit weight loses, and add it at the next step. Put it last.
 
-    Other parameters pass through and get no state. With `state_dtype=torch.int8` the entry `low_bits` holds eight more
-    bits of each weight, in units of that weight's last place.
+    Other parameters pass through and get no state. With a `state_dtype` of int8 or int4, the entry `low_bits` holds
+    eight more bits of each weight, in units of that weight's last place.
     Kahan 1965, Further Remarks on Reducing Truncation Errors.
 
     >>> tx, p = gx.kahan(), torch.ones(1, dtype=torch.bfloat16)
@@ -65,11 +65,11 @@ def stochastic_round() -> Transform:
 
 @factory
 def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> Transform:
-    """Store the element-wise state of `transform` in `torch.bfloat16` or `torch.int8`. Its rules still see float32.
+    """Store the element-wise state in `torch.bfloat16`, `torch.int8` or `torch.int4`. Rules still see float32.
 
     Rounding is stochastic, because rounding to nearest would freeze a moment that changes slowly. The
     noise is a function of a count in the state and of the element's position, so a resume is exact.
-    In int8, each block of 64 elements shares a scale, and small tensors keep float32.
+    In int8 and int4, each block of 64 elements shares a scale, and small tensors keep float32.
     `None` and `torch.float32` change nothing.
 
     >>> tx = gx.with_state_dtype(gx.trace(), torch.bfloat16)
@@ -80,13 +80,14 @@ def with_state_dtype(transform: Transform, state_dtype: torch.dtype | None) -> T
         return transform
     if not isinstance(state_dtype, torch.dtype) or state_dtype not in CODECS:
         raise ValueError(
-            f"state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, but is {brief(state_dtype)}."
+            "state_dtype must be None, torch.float32, torch.bfloat16, torch.int8 or torch.int4, but is "
+            f"{brief(state_dtype)}."
         )
 
     def narrowed(stage: Stage) -> Stage:
         if stage.codec:
             return stage
-        if state_dtype != torch.int8 or not stage.remainders:
+        if state_dtype == torch.bfloat16 or not stage.remainders:
             return stage.replace(codec=CODECS[state_dtype])
         (placed,) = _carrying(in_last_places=True)._resolved.stages
         return placed.stage.replace(name=stage.name, codec=INT8_FRACTION)

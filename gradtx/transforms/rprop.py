@@ -58,7 +58,8 @@ def scale_by_rprop(lr: Hyperparameter = 1e-2, etas: Betas = (0.5, 1.2), step_siz
         return Output(-sign(kept) * size, {"step": state["step"] + 1, "prev": kept, "step_size": size}, {"rate": -rate})
 
     pairs: dict[str, Any] = {"etas": within(etas, "(0, inf)", 2), "step_sizes": within(step_sizes, "[0, inf]", 2)}
-    tx = per_tensor("scale_by_rprop", update, init, lr=within(lr, "[0, inf)"), **pairs)
+    bits = {"prev": 8, "step_size": 8}  # Only the sign of one counts, and the other spans many powers of ten.
+    tx = per_tensor("scale_by_rprop", update, init, min_state_bits=bits, lr=within(lr, "[0, inf)"), **pairs)
     if isinstance(etas[0], int | float) and isinstance(etas[1], int | float) and not etas[0] < 1 < etas[1]:
         raise ValueError(f"etas must lie on either side of 1, the smaller first, but are {brief(etas)}.")
     return tx

@@ -158,7 +158,7 @@ def test_a_users_codes_are_never_read_as_numbers_or_as_ours(name, edit, state_dt
     first = Run(USERS[name], torch.zeros(64, 64), False).train([1])
     second, checkpoint = Run(gx.with_state_dtype(SGD, state_dtype), first.p, False), edit(first.opt.state_dict())
     for options in ({}, {"convert_dtypes": True}):
-        with pytest.raises(ValueError, match="codes of a codec that this chain lacks"):
+        with pytest.raises(ValueError, match="which no codec of this chain makes"):
             second.opt.load_state_dict(checkpoint, **options)
     assert "p: momentum_buffer" in second.opt.load_state_dict(checkpoint, strict=False).dropped
     assert not second.opt.state[second.params["p"]]["momentum_buffer"].any()

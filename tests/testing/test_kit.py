@@ -68,6 +68,8 @@ SHIPPED = [
     gx.with_state_dtype(gx.trace(), torch.bfloat16),
     gx.add_noise(),
     gx.fuse(gx.trace()),
+    gx.scale(-0.1),
+    gx.power_average_weights(),
     *(build(name) for name in CATALOGUE if name not in ("adamw", "stable_adamw", "schedule_free_adamw")),
 ]
 # The rows of the catalogue have these inside them.
@@ -117,6 +119,7 @@ def test_every_public_transform_is_among_them():
         "stage",
         "muon_with_adamw",
         "from_config",
+        *("apollo", "galore", "kron", "low_rank", "qk_clip", "sophia"),  # `test_low_rank.py` gives them to the kit.
     }
 
 

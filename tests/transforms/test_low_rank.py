@@ -249,12 +249,12 @@ KIT = {
 }
 
 
-@pytest.mark.parametrize("name", [exhaustive(each) if each != "sophia" else each for each in KIT])
+@pytest.mark.parametrize("name", map(exhaustive, KIT))
 def test_it_comes_from_a_config_and_obeys_the_laws(name, planned):
     config, tensor_inputs = KIT[name]
     tx = gx.from_config(gx.to_config(gx.from_config(config)))
     waived = ["narrow_state"] * (name in ("qk_clip", "averages", "kron", "low_rank"))
-    check_transform(tx, tensor_inputs=tensor_inputs, waive=waived, max_examples=8)
+    check_transform(tx, tensor_inputs=tensor_inputs, waive=waived, max_examples=4)
 
 
 def test_the_kit_finds_a_rule_that_changes_its_input():

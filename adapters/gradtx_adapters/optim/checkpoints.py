@@ -6,12 +6,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from gradtx.core.axes import Shape
+from gradtx.core.blocks import unpacked
 from gradtx.core.codecs import NOISE_COUNT, Codec
 from gradtx.core.numerics import working_dtype
 from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.resolving import ResolvedChain
-from gradtx.tensors.sharding import Shards
+from gradtx.tensors.sharding import Shards, local
 from gradtx_adapters.optim import clocks
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.callers import is_for_distributed_checkpoint
@@ -67,16 +70,16 @@ def portable(
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     key_of, state = dict(zip(param_groups.parameters(holdings.groups), keys, strict=False)), state_dict["state"]
     behind, rounding = {}, dict[str, None]()
-    shapes: dict[tuple[Route, str, torch.dtype, Codec, int], set[torch.Size]] = defaultdict(set)
+    shapes: dict[tuple[Route, str, torch.dtype, Codec, int], set[Shape]] = defaultdict(set)
     for name, route, _, param in (each for each in trained if key_of.get(each.param) in state):
         entries, kept = state[key_of[param]], tracker.maker.kept(name, route, param)
         if (shards := Shards.of(name, param)) and shards.cuts_rows:
-            _decode_blocks(entries, kept)
+            _decode_blocks(entries, kept, shards, local(param))
         if own := clocks.take_out(entries, clocks.counters(tracker.resolved, kept), holdings.shared):
             behind[name] = own
         for key, each in kept.items():
             if each.spec.is_encoded and (codec := kept_by(each.placed, kept)[1].codec_of(each.name)):
-                shapes[route, key, entries[key].dtype, codec, len(each.shape)].add(each.shape)
+                shapes[route, key, entries[key].dtype, codec, len(each.value_shape)].add(each.value_shape)
             if each.placed.stage.rounds_weights or (each.spec.belongs_to_codec and each.name == NOISE_COUNT):
                 rounding[key] = None
     encoded = [
@@ -92,15 +95,16 @@ def portable(
     return {"behind": behind, "encoded": encoded, "rounding": list(rounding)}
 
 
-def _decode_blocks(entries: dict[str, Any], kept: dict[str, KeptEntry]) -> None:
+def _decode_blocks(entries: dict[str, Any], kept: dict[str, KeptEntry], shards: Shards, part: Tensor) -> None:
     """Blocks that depend on the sharding are saved as numbers. The same shards get their codes back."""
     for key, own in kept.items():
         keys, coding = kept_by(own.placed, kept)
         if (codec := coding.codec_of(own.name)) and own.spec.block:
             extras = {extra: entries[keys[name]] for extra, name in coding.extra_keys(own.name).items()}
-            value = decoded_on_shards(codec, entries[key], extras)
+            codes = shards.join(unpacked(entries[key], part)) if codec.packs else entries[key]
+            value = decoded_on_shards(codec, codes, extras)
             entries[key] = value.to(working_dtype(value.dtype))
-    for key in (key for key, own in kept.items() if own.spec.is_per_block):
+    for key in (key for key, own in kept.items() if own.spec.is_per_block and own.spec.belongs_to_codec):
         del entries[key]
 
 

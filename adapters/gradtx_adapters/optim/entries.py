@@ -1,13 +1,15 @@
 """Each parameter's state as torch keeps it: one flat dict of tensors, on the parameter's device and mesh."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.core.blocks import shape_of_blocks
+from gradtx.core.axes import Shape, full_dims
+from gradtx.core.blocks import shape_of_blocks, unpacked
 from gradtx.core.codecs import NOISE_COUNT, Codec
 from gradtx.core.devices import HOST, moved
 from gradtx.core.entries import Coding, EntrySpec, encoded_in_pieces
@@ -34,6 +36,7 @@ class KeptEntry(NamedTuple):
     shape: torch.Size
     spec: EntrySpec
     strides: tuple[int, ...]  # Of the initial entry. A matmul's rounding depends on them.
+    value_shape: Shape  # As rules see it. Only packed codes are stored in another.
 
 
 def keys_of(entries: Sequence[tuple[PlacedStage, str]]) -> list[str]:
@@ -73,10 +76,9 @@ class EntryMaker:
             like = torch.empty(real.shape, dtype=real.dtype, device="meta") if placed.name == needless else real
             initial = placed.stage.initial_entries(name, like, partial(encoded_on_shards, Shards.of(name, like)))
             specs = placed.stage.describe(like, initial, name)
-            made += [
-                (KeptEntry(placed, entry, each.shape, specs[entry], each.stride()), each)
-                for entry, each in initial.items()
-            ]
+            for entry, each in initial.items():
+                seen = placed.stage.seen_shape(like) or like.shape if specs[entry].is_packed else each.shape
+                made.append((KeptEntry(placed, entry, each.shape, specs[entry], each.stride(), tuple(seen)), each))
         keys, kept, entries = keys_of([own[:2] for own, _ in made]), {}, {}
         for key, (own, tensor) in zip(keys, made, strict=True):
             if own.placed.name != needless:
@@ -109,7 +111,7 @@ class EntryMaker:
             state[key] = as_entry(state[key], own)
             _check(
                 state[key],
-                own.shape,
+                own.value_shape if isinstance(state[key], Tensor) and holds_values(own.spec, state[key]) else own.shape,
                 f"The state {key!r} of {name!r}",
                 "If the parameter changed shape, delete its state.",
             )
@@ -173,12 +175,24 @@ def encoded_on_shards(shards: Shards | None, codec: Codec, value: Tensor) -> tup
     if not shards or not codec.block:
         return encoded_in_pieces(codec, value)
     codes, extras = encoded_in_pieces(codec, local(shards.distribute(value)))
-    has_rows = not shards.cuts_rows and value.ndim > 1
-    by_row = shards.of_entry(((0,), ()), shape_of_blocks(shards.shape, codec.block)) if has_rows else None
-    return shards.join(codes), {name: by_row.join(each) if by_row else each for name, each in extras.items()}
+
+    def by_rows(part: Tensor, size: int) -> Tensor:
+        rows = shards.of_entry(((0,), ()), shape_of_blocks(shards.shape, size))
+        return rows.join(part) if rows and value.ndim > 1 and not shards.cuts_rows else part
+
+    extras = {name: by_rows(each, codec.block) for name, each in extras.items()}
+    return by_rows(codes, 2) if codec.packs else shards.join(codes), extras
+
+
+def unpacked_on_shards(pairs: Tensor, shape: Shape) -> Tensor:
+    """From packed codes that are whole, or sharded by rows."""
+    if (shards := Shards.of("", pairs)) is None:
+        return unpacked(pairs, torch.empty(shape, device="meta"))
+    return replace(shards, shape=shape).join(unpacked_on_shards(local(pairs), (len(local(pairs)), *shape[1:])))
 
 
 def decoded_on_shards(codec: Codec, codes: Tensor, extras: Entries) -> Tensor:
+    """`codes` are not packed."""
     if not codec.block or (shards := Shards.of("", codes)) is None:
         return codec.decode(codes, **extras)
     return shards.join(codec.decode(local(codes), **{name: local(each) for name, each in extras.items()}))
@@ -201,6 +215,8 @@ def kept_by(placed: PlacedStage, kept: dict[str, KeptEntry]) -> tuple[dict[str, 
 def _encoded_anew(key: str, value: Tensor, kept: dict[str, KeptEntry], name: str, param: Tensor) -> Entries:
     """For numbers that the user has put in an encoded entry's place."""
     spec = kept[key].spec._replace(dtype=working_dtype(param.dtype.to_real()))
+    if spec.is_per_block:
+        spec = spec._replace(dims=full_dims(value.ndim), is_packed=False)
     stored = stored_form(key, fitted(value, spec, name, param, param.device), kept, name, param)
     return {key: entry for key, entry in stored.items() if kept[key].name != NOISE_COUNT}
 
@@ -214,7 +230,7 @@ def _has_values(entry: Any, device: torch.device) -> bool:
     return not (isinstance(entry, Tensor) and entry.is_meta) or device.type == "meta"
 
 
-def _check(entry: Any, shape: torch.Size, description: str, advice: str) -> None:
+def _check(entry: Any, shape: Shape, description: str, advice: str) -> None:
     if not isinstance(entry, Tensor) or entry.shape != shape or entry.layout != torch.strided:
         found = (
             f"{entry.layout} {tuple(entry.shape)}".removeprefix("torch.strided ")

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from gradtx.core.blocks import unpacked
 from gradtx.core.codecs import Codec, encoded
 from gradtx.core.devices import HOST
 
@@ -25,7 +26,8 @@ def fingerprint(codec: Codec, rank: int) -> Fingerprint:
     try:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            codes, extras = encoded(codec, probe.view(*[1] * (rank - 1), -1) if rank else probe[0])
+            codes, extras = encoded(codec, probe := probe.view(*[1] * (rank - 1), -1) if rank else probe[0])
+        codes = unpacked(codes, probe) if codec.packs else codes
         found = {"codes": _numbers(codes), "extras": {name: _numbers(each) for name, each in extras.items()}}
     except Exception:  # The user's function may need certain sizes, or another device.
         found = {"codes": [], "extras": {}}

@@ -31,7 +31,7 @@ def exported(tracker: ParamTracker, holdings: Holdings) -> dict[str, Tensor]:
         own = unwrapped(local(param).detach())
         weight = own.to(torch.promote_types(own.dtype, torch.float32), copy=True)
         for remainder, coding, stored in carried:
-            weight += remainder.read(coding.decode(stored, torch.float32)[remainder.entry], own, own.dtype)
+            weight += remainder.read(coding.decode(stored, own)[remainder.entry], own, own.dtype)
         weights[name] = shards.join(weight) if (shards := Shards.of(name, param)) else weight
     return weights
 

@@ -122,6 +122,8 @@ def _randomize(workspace: Workspace, kernel: Kernel, gates: dict[Node, bool], se
             elif node.dtype == torch.bool:
                 # Most gates must be open, or a kernel could pass by writing nothing.
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)
+            elif node.is_packed:
+                values = (256 * values).int()
             elif isinstance(node.whole, Parameter | Gradient):
                 values = values - 0.5
             else:

@@ -19,7 +19,7 @@ from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.runtime.evaluating import Evaluator
 from gradtx.compiler.runtime.workspace import Workspace
 from gradtx.core.axes import Axes, Shape
-from gradtx.core.blocks import over_blocks
+from gradtx.core.blocks import over_blocks, packed_rows, unpacked_rows
 from gradtx.core.devices import HOST
 from gradtx.torch_internals import copy_each
 
@@ -75,8 +75,8 @@ class _Slice:
         """This slice's part of an operand."""
         if self._is_whole or not node.axes:
             return operand
-        if node.is_per_block:
-            start, stop, size = self._ranges[0].start, self._ranges[0].stop, node.block_size
+        if node.shared_by:
+            start, stop, size = self._ranges[0].start, self._ranges[0].stop, node.shared_by
             return operand[:, start:stop] if len(self._axes) > 1 else operand[:, start // size : -(-stop // size)]
         for dim, (axis, own, size) in enumerate(zip(self._axes, self._ranges, self._extent, strict=True), 1):
             if axis in node.axes and len(own) < size:
@@ -85,12 +85,16 @@ class _Slice:
 
     def load(self, node: Node, operand: Tensor) -> Tensor:
         part = self.of(node, operand)
+        if node.is_packed:
+            return unpacked_rows(part, self._rows[-1]).reshape(self.shape)
         return self._per_element(part, node.block_size) if node.is_per_block else part
 
     def store(self, node: Node, operand: Tensor, value: Tensor) -> None:
         self.of(node, operand).copy_(self.as_stored(node, value))
 
     def as_stored(self, node: Node, value: Tensor) -> Tensor:
+        if node.is_packed:  # The code that fills up an odd row must be zero.
+            return packed_rows(self.for_reducing(value, is_sum=True).reshape(self._rows))
         value = value.expand(self.shape)
         return value.reshape(self._rows)[..., :: node.block_size] if node.is_per_block else value
 
@@ -150,7 +154,8 @@ class TileRunner:
         each = max(self._evaluator(own, True, {}).bytes_for_each_element for own in (body, self._kernel.absent))
         computed = [node for node, _ in body.computed]
         each += 9 * bool(body.reductions) + 16 * any(isinstance(node, Index) for node in computed)
-        each += sum(node.dtype.itemsize for node in body.loads if node.is_per_block)
+        each += sum(node.dtype.itemsize for node in body.loads if node.shared_by)
+        each += 3 * sum(node.is_packed for node in body.loads)
         each += sum(node.dtype.itemsize for node in computed if isinstance(node, BlockReduce))
         return min(max(room, _LEAST_BYTES), _MOST_BYTES) // max(1, each)
 
@@ -167,7 +172,7 @@ class TileRunner:
         if (key := (has_gradient, is_stacked, tuple(gates.items()))) not in self._evaluators:
             gates = gates | {node: has_gradient for node in body.loads if isinstance(node, HasGradient)}
             full = [node for node in body.loads if node.axes == self._kernel.loop.axes]
-            copied = [node for node in full if is_stacked and not node.is_per_block]
+            copied = [node for node in full if is_stacked and not node.shared_by]
             self._evaluators[key] = Evaluator(body, self._workspace.device, full, gates, copied)
         return self._evaluators[key]
 
@@ -229,7 +234,7 @@ class TileRunner:
         workspace, parts = self._workspace, []
         for extent, run in itertools.groupby(members, self._extents.__getitem__):
             alike = list(run)
-            shape = workspace.shape(node, alike[0]) if node.is_per_block else tuple(self._shape(node, extent))
+            shape = workspace.shape(node, alike[0]) if node.shared_by else tuple(self._shape(node, extent))
             if is_indirect(node):
                 parts += workspace.read_each(node, alike, shape)
             else:

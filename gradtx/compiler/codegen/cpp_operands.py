@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradtx.compiler.codegen.cpp_values import MEMORY
-from gradtx.compiler.codegen.printing import block_offset, column_offset, row_offset, size
+from gradtx.compiler.codegen.printing import block_offset, code_shift, column_offset, row_offset, size
 from gradtx.compiler.ir.nodes import Node
 from gradtx.compiler.planning.planner import TileKernel
 from gradtx.compiler.scheduling.loops import Nest
@@ -24,12 +24,18 @@ class _Row:
     stride: int = 1
     is_streamed: bool = False  # Whether it has every axis, so that each element is used once.
     is_prefetched: bool = False
+    is_packed: bool = False  # Each of its bytes holds two columns.
+    shift: str = ""  # For packed codes that are gathered.
     loaded: set[int] = field(default_factory=set)  # Offsets in a run.
     stored: set[int] = field(default_factory=set)
 
     @property
     def strip_start(self) -> str:
-        return f"{self.name} + (c0 + j0) * {self.stride}"
+        return f"{self.name} + {self.length('(c0 + j0)')}"
+
+    def length(self, columns: str) -> str:
+        """In its own elements."""
+        return f"({columns} >> 1)" if self.is_packed else f"{columns} * {self.stride}"
 
 
 class StripOperands:
@@ -47,9 +53,12 @@ class StripOperands:
             row = _Row(f"p{len(self._rows)}", MEMORY[node.dtype], start, column, stride, node.axes == loop.axes)
             if node.is_per_block and kernel.block_size:
                 row.start, row.column = f"{address(node)} + r * ((C + {block - 1}) / {block})", f"(c0 + j0) / {block}"
-            elif node.is_per_block:
+            elif node.is_packed and kernel.block_size:
+                row.start, row.element, row.is_packed = f"(pair*){address(node)} + r * ((C + 1) / 2)", "pair", True
+            elif node.shared_by:
                 element = f"{row_offset(loop, node.axes, '/')} + {_COLUMN}"
                 row.start, row.column = address(node), f"({block_offset(node, element, '/')})"
+                row.shift = f" << {code_shift(node, element)} >> 28" * node.is_packed
             self._rows.setdefault((node.whole, outer), row)
         in_loops = {node for each in nest.segments for node in each.values}
         for node in (node for node in loads if node in in_loops):
@@ -69,6 +78,8 @@ class StripOperands:
     def vector(self, node: Node) -> str:
         """The address of the vector at `j`."""
         row = self._row(node)
+        if row.is_packed:
+            return f"{row.name}_strip + (j >> 1)"
         return f"{row.name}_strip + j" if _is_in_place(row) else f"{row.name}_buffer[{node.part.offset}] + j"
 
     def before_tile(self) -> list[str]:
@@ -85,7 +96,7 @@ class StripOperands:
             if row.is_streamed and row.column == _COLUMN and not row.is_prefetched:
                 row.is_prefetched = True
                 once_for_a_line = f"if (j * sizeof *{row.name} % 64 == 0) " * self._is_unrolled
-                lines.append(f"{once_for_a_line}prefetch<LANES * {row.stride}>({row.name}_ahead + j * {row.stride});")
+                lines.append(f"{once_for_a_line}prefetch<{row.length('LANES')}>({row.name}_ahead + {row.length('j')});")
         return lines
 
     def before_row(self) -> list[str]:
@@ -100,14 +111,14 @@ class StripOperands:
         for row in self._in_loops():
             buffer = f"{row.name}_buffer"
             if row.is_streamed and row.column == _COLUMN:
-                distance = f"ahead * {row.stride} + {_PREFETCH_DISTANCE}"
+                distance = f"{row.length('ahead')} + {_PREFETCH_DISTANCE // (1 + row.is_packed)}"
                 lines.append(f"const auto {row.name}_ahead = {row.strip_start} + {distance};")
             if _is_in_place(row):
                 lines.append(f"auto {row.name}_strip = {row.strip_start};")
                 rest.append(f"{row.name}_strip = copy_in({buffer}[0], {row.name}_strip, n);")
             elif row.column != _COLUMN:
                 for offset in sorted(row.loaded):
-                    element = f"{row.name}[{row.column} * {row.stride} + {offset}]"
+                    element = f"{row.name}[{row.column} * {row.stride} + {offset}]{row.shift}"
                     lines.append(f"for (int j = 0; j < n; j++) {buffer}[{offset}][j] = {element};")
             elif row.loaded or len(row.stored) < row.stride:
                 lines.append(f"split({row.strip_start}, {buffer}, n);")

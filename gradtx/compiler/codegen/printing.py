@@ -90,10 +90,15 @@ def column_offset(loop: LoopShape, axes: Axes, column: str, divide: str) -> str:
 
 
 def block_offset(node: Node, element: str, divide: str) -> str:
-    """The number of the block that holds an element of a tensor with rows, for loops that do not follow those."""
-    length, block = size(node.axes[1:]), node.block_size
+    """Where an element's shared number lies in a tensor with rows, for loops that do not follow those."""
+    length, block = size(node.axes[1:]), node.shared_by
     blocks = f"(({length} + {block - 1}) {divide} {block})"
     return f"({element}) {divide} {length} * {blocks} + ({element}) % {length} {divide} {block}"
+
+
+def code_shift(node: Node, element: str) -> str:
+    """For the same loops: the shift to the left that brings an element's packed code to the top of 32 bits."""
+    return f"(28 - ({element}) % {size(node.axes[1:])} % 2 * 4)"
 
 
 def _among(run: Axes, axes: Axes) -> Axes:

@@ -13,6 +13,7 @@ from gradtx.compiler.codegen.printing import (
     Table,
     TableKind,
     block_offset,
+    code_shift,
     column_offset,
     is_indirect,
     member_index,
@@ -116,27 +117,57 @@ class _Loops:
         column = column_offset(self.kernel.loop, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
         if node.is_per_block and self.kernel.block_size:
             row = f"{self.index(_ROWS)} * ((C + {self.kernel.block_size - 1}) // {self.kernel.block_size})"
-            return f"{base} + ({row} + c0 // {self.kernel.block_size}) + {self.block_numbers}"
-        if node.is_per_block:
-            return f"{base} + ({block_offset(node, f'{self.row(node)} + {column}', '//')})"
+            return f"{base} + ({row} + c0 // {self.kernel.block_size}) + {self._numbers(node.block_size)}"
+        if node.shared_by and not self.kernel.block_size:
+            return f"{base} + ({block_offset(node, self._element(node), '//')})"
         base = f"tl.multiple_of({base}, 16)" if node in self.aligned else base
+        if node.is_packed:
+            row = f"{self.index(_ROWS)} * {self._pairs('C')} + " * bool(self.kernel.loop.rows)
+            return f"{base} + ({row}c0 // 2) + {self._numbers(2)}"
         if column == f"(c0 + {self.index(_COLUMNS)})":
             stride = node.part.stride
             return f"{base} + ({self.row(node)} + c0) * {stride} + {self.index(_COLUMNS)} * {stride}"
         return f"{base} + ({self.row(node)} + {column}) * {node.part.stride}"
 
-    @property
-    def block_numbers(self) -> str:
-        """Within the tile's row, of the codec's blocks that this turn takes."""
-        count = self.block.columns // self.kernel.block_size
+    def _element(self, node: Node) -> str:
+        column = column_offset(self.kernel.loop, node.axes, f"(c0 + {self.index(_COLUMNS)})", "//")
+        return f"{self.row(node)} + {column}"
+
+    def _numbers(self, size: int) -> str:
+        """Within the tile's row, of the runs of `size` elements that this turn takes."""
+        count = self.block.columns // size
         first = "0" if self.kernel.loop.rows else f"step{self.suffix} * {count}"
         return f"({first} + tl.arange(0, {count}){'[None, :]' * (len(self.dims) > 1)})"
 
+    def _pairs(self, length: str) -> str:
+        return f"({length} // {self.unit} * {self.unit // 2})" if self.unit > 1 else f"(({length} + 1) // 2)"
+
+    def _in_rows(self, condition: str) -> str:
+        return " & ".join(filter(None, [f"({condition})", self.mask(_ROWS)]))
+
     @property
     def block_mask(self) -> str:
-        return " & ".join(
-            filter(None, [f"({self.block_numbers} * {self.kernel.block_size} < width)", self.mask(_ROWS)])
-        )
+        return self._in_rows(f"{self._numbers(self.kernel.block_size)} * {self.kernel.block_size} < width")
+
+    def load_codes(self, node: Node, name: str) -> list[str]:
+        """Packed ones."""
+        if not self.kernel.block_size:
+            pairs = f"tl.load({self.pointer(node)}, mask={self.mask(_BATCH, _ROWS, _COLUMNS)}).to(tl.int32)"
+            return [f"{name} = ({pairs} << {code_shift(node, self._element(node))}.to(tl.int32) >> 28).to(tl.int8)"]
+        mask = self._in_rows(f"{self._numbers(2)} < {self._pairs('width')}")
+        return [
+            f"{name}_pairs = tl.load({self.pointer(node)}, mask={mask}).to(tl.int32)",
+            f"{name} = tl.reshape(tl.join({name}_pairs << 28 >> 28, {name}_pairs >> 4), {self.shape}).to(tl.int8)",
+        ]
+
+    def store_codes(self, node: Node, value: str, name: str) -> list[str]:
+        """The code that fills up an odd row must be zero."""
+        codes = f"tl.where({self.mask(_ROWS, _COLUMNS)}, {value}.to(tl.int32), 0)"
+        mask = self._in_rows(f"{self._numbers(2)} < {self._pairs('width')}")
+        return [
+            f"{name}_low, {name}_high = tl.split(tl.reshape({codes}, {self._shape_in_runs(2)}))",
+            f"tl.store({self.pointer(node)}, ({name}_low & 15 | {name}_high << 4).to(tl.int8), mask={mask})",
+        ]
 
     def reduce_blocks(self, node: BlockReduce, value: str) -> str:
         inside = (
@@ -150,7 +181,10 @@ class _Loops:
 
     @property
     def _shape_by_block(self) -> list[int]:
-        return [*self.shape[:-1], self.block.columns // self.kernel.block_size, self.kernel.block_size]
+        return self._shape_in_runs(self.kernel.block_size)
+
+    def _shape_in_runs(self, size: int) -> list[int]:
+        return [*self.shape[:-1], self.block.columns // size, size]
 
     def lines(self) -> list[str]:
         loop, block, suffix = self.kernel.loop, self.block, self.suffix
@@ -272,6 +306,7 @@ class _Printer:
         # Small operands lie side by side in one block, so only those with every axis are likely to be aligned.
         wide = [node for node in addresses if node.axes == loop.axes and node.part.stride == 1]
         wide = [node for node in wide if node.dtype != torch.bool and not node.is_per_block]
+        wide = [node for node in wide if kernel.block_size or not node.is_packed]
         unit = min(
             block.columns, math.prod(block) // THREADS, 16 // min((node.dtype.itemsize for node in wide), default=16)
         )
@@ -305,7 +340,7 @@ class _Printer:
         # Threads may load and store different elements. A store that depends on the load waits for it anyway.
         overwritten = [(target, value) for target, value in body.stores if target in body.loads]
         if any(
-            target.is_per_block or target not in reachable([value], lambda node: nest.arguments.get(node, ()))
+            target.shared_by or target not in reachable([value], lambda node: nest.arguments.get(node, ()))
             for target, value in overwritten
         ):
             turn.append("tl.debug_barrier()")
@@ -314,14 +349,20 @@ class _Printer:
             turn.append(f"tl.store({loops.pointer(target)}, {numbers}, mask={loops.block_mask})")
         for segment in nest.segments:
             for target, value in segment.stores:
-                turn.append(self._store(loops.pointer(target), target, value, loops.mask(_BATCH, _ROWS, _COLUMNS)))
+                if target.is_packed:
+                    turn += loops.store_codes(target, self._name(value), self._variable())
+                else:
+                    turn.append(self._store(loops.pointer(target), target, value, loops.mask(_BATCH, _ROWS, _COLUMNS)))
             for node, value in segment.reductions:
                 self._reduce(loops, node, value, nest.arguments)
         return loops.lines()
 
     def _define_each(self, loops: _Loops, nest: Nest, nodes: Iterable[Node], is_by_block: bool = False) -> None:
         for node in nodes:
-            if node not in nest.arguments:
+            if node.is_packed:
+                self.names[node] = self._variable()
+                loops.turn += loops.load_codes(node, self.names[node])
+            elif node not in nest.arguments:
                 mask = loops.mask(*(part for part, axes in enumerate(loops.kernel.loop) if set(axes) & set(node.axes)))
                 mask = loops.block_mask if is_by_block else mask
                 loops.turn.append(self._load(node, loops.pointer(node), mask and f", mask={mask}"))

@@ -94,13 +94,23 @@ class Node:
 
     @property
     def block_size(self) -> int:
-        """Of the blocks that it has one number for, in memory or from a reduction. Otherwise it is 0."""
+        """Of the blocks that it is stored by, or that it is a reduction over. Otherwise it is 0."""
         return self.block if isinstance(self, InSlot) else self.size if isinstance(self, BlockReduce) else 0
 
     @property
     def is_per_block(self) -> bool:
         """Whether it lies in memory as one number for each block, which all of the block's elements read."""
-        return isinstance(self, InSlot) and bool(self.block)
+        return isinstance(self, InSlot) and bool(self.block) and not self.packs
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether each two of a row's elements lie in memory as one byte."""
+        return isinstance(self, InSlot) and self.packs
+
+    @property
+    def shared_by(self) -> int:
+        """How many of a row's elements share each number in memory. It is 0 if each has its own."""
+        return 2 if self.is_packed else self.block_size * self.is_per_block
 
     def applies(self, op: Op) -> bool:
         return isinstance(self, Elementwise) and self.op is op
@@ -237,7 +247,8 @@ class Gradient(External):
 class InSlot(External):
     position: int  # Among a member's slots. Members of equal branches have equal positions, but not equal stages.
     name: str = field(compare=False)
-    block: int = 0  # If it has a number for each block of elements, the size of those.
+    block: int = 0  # If it has a number for each block of elements, or packs their codes: the size of the blocks.
+    packs: bool = False
 
 
 class StateEntry(InSlot):

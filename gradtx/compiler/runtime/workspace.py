@@ -117,10 +117,10 @@ class Workspace:
     def shape(self, node: Node, member: int) -> Shape:
         """Of an operand as it lies in memory."""
         shape = tuple(self.extents[node.family][member][axis] for axis in node.axes)
-        if not node.is_per_block:
+        if not node.shared_by:
             return shape
         is_flat = self.plan.step.families[node.family].is_flat
-        return shape_of_blocks((math.prod(shape),) if is_flat else shape, node.block_size)
+        return shape_of_blocks((math.prod(shape),) if is_flat else shape, node.shared_by)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return moved(torch.tensor(values, dtype=dtype, device=HOST), self.device)

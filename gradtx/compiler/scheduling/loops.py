@@ -79,7 +79,7 @@ def _nest(kernel: TileKernel, version: Version, has_gradient: bool) -> Nest:
     block_stores = [store for store in body.stores if store[0].is_per_block]
     operands = [*(node for node in varying if node not in arguments), *(target for target, _ in body.stores)]
     segments = _segments(body, varying, arguments, body.by_block if kernel.block_size else set())
-    is_gathered = any(node.part.stride > 1 or node.is_per_block or not columns <= set(node.axes) for node in operands)
+    is_gathered = any(node.part.stride > 1 or node.shared_by or not columns <= set(node.axes) for node in operands)
     strip = _GATHERED_STRIP if is_gathered else _SHORT_STRIP if len(segments) > 1 else _LONG_STRIP
     return Nest(
         has_gradient,

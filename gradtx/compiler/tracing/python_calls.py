@@ -18,7 +18,7 @@ from gradtx.compiler.tracing.recorder import COPIES, FILLS, SELECTIONS
 from gradtx.compiler.tracing.reductions import REDUCTIONS
 from gradtx.compiler.tracing.stand_ins import Notes, StandIns
 from gradtx.core.axes import DimAxes
-from gradtx.core.blocks import BlockFunction, map_blocks
+from gradtx.core.blocks import BlockFunction, map_blocks, packed, unpacked
 from gradtx.core.codecs import has_shape
 from gradtx.core.numerics import element_count, element_index, element_position
 from gradtx.core.rules import Entries
@@ -66,6 +66,9 @@ class PythonCalls(TorchFunctionMode):
             return self._made(find(value.axes), value.dims)
         if func is has_shape:
             return args[0].shape == args[1].shape
+        if func is packed or func is unpacked:
+            known.readable(args[0])
+            return args[0]
         if func is map_blocks:
             return self._map_blocks(*args)
         if name in ("tensor", "as_tensor", "new_tensor") and args and isinstance(args[-1], int | float):

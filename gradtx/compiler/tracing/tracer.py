@@ -239,13 +239,15 @@ class _Tracer(StepHooks):
         for position, (slot, spec) in enumerate(self.step.families[known.family].slots):
             why_opaque = _why_opaque(slot, spec, known.family)
             dims = () if why_opaque else full_dims(len(known.sizes)) if spec.is_per_block else spec.dims or ()
+            packs = spec.is_packed and not why_opaque
             node = (kinds.StateEntry if slot.is_state else kinds.InSlot)(
-                spec.dtype,
+                torch.int8 if packs else spec.dtype,
                 known.family,
                 axes_of(dims),
                 position=position,
                 name=slot.name or slot.role.name.lower(),
                 block=spec.block * spec.is_per_block,
+                packs=packs,
                 why_opaque=why_opaque,
             )
             slots[slot] = known.make(self.graph.add(node), dims)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradtx.core.axes import full_dims
 from gradtx.core.blocks import shape_of_blocks
-from gradtx.core.codecs import extra_name
+from gradtx.core.codecs import extra_name, stored_shape
 from gradtx.core.devices import HOST
 from gradtx.core.entries import EntrySpec
 from gradtx.core.numerics import working_dtype
@@ -14,7 +14,7 @@ from gradtx.core.rules import Entries
 from gradtx.core.tree import as_real
 from gradtx.tensors.sharding import local, own_part
 from gradtx.tensors.subclasses import unwrapped
-from gradtx_adapters.optim.entries import as_entry, decoded_on_shards, kept_by, stored_form
+from gradtx_adapters.optim.entries import as_entry, decoded_on_shards, kept_by, stored_form, unpacked_on_shards
 from gradtx_adapters.optim.loading.checkpoint import SavedEntry, SavedState, Target
 from gradtx_adapters.optim.loading.committing import LoadedEntry
 from gradtx_adapters.optim.loading.mismatches import Mismatches, refusal
@@ -65,11 +65,12 @@ class Converter:
         """By key: an entry and its extras. None if it does not fit."""
         target, own = self._target, self._target.kept[key]
         tensor, (keys, coding) = as_entry(saved.tensor, own), kept_by(own.placed, target.kept)
-        if not self._has_shape(key, tensor, own.shape):
+        if saved.is_readable and not self._has_shape(key, tensor, stored_shape(saved.codec, own.value_shape)):
             return None
         if not saved.is_readable:
             self._mismatches.misfit(
-                f"{key} of {target.name!r} holds {tensor.dtype} codes of a codec that this chain lacks"
+                f"{key} of {target.name!r} holds {tensor.dtype} codes of shape {tuple(tensor.shape)}, which no codec "
+                f"of this chain makes of {own.value_shape}"
             )
             return None
         if not own.spec.is_elementwise or not (own.spec.is_encoded or own.spec.dtype.is_floating_point):
@@ -84,7 +85,7 @@ class Converter:
         is_own_form = (saved.codec, saved.name, tensor.dtype) == (codec, own.name, own.spec.dtype)
         for extra, each in saved.extras.items():
             if saved.codec and saved.codec.block:
-                shape = shape_of_blocks(own.shape, saved.codec.block)
+                shape = shape_of_blocks(own.value_shape, saved.codec.block)
             else:
                 shape = target.kept[keys[extra_name(own.name, extra)]].shape
             if not self._has_shape(f"{key}_{extra}", each, shape):
@@ -95,9 +96,11 @@ class Converter:
         if saved.codec is None and not tensor.is_floating_point():
             raise refusal(f"{key} of {target.name!r} is {tensor.dtype} in it, but {own.spec.dtype} here")
         if not saved.may_convert:
-            self._mismatches.other_dtype(
-                f"{saved.name} of {target.name!r} is {tensor.dtype} in it, but {own.spec.dtype} here"
-            )
+            theirs = torch.int4 if saved.codec and saved.codec.packs else tensor.dtype
+            ours = torch.int4 if own.spec.is_packed else own.spec.dtype
+            self._mismatches.other_dtype(f"{saved.name} of {target.name!r} is {theirs} in it, but {ours} here")
+        if saved.codec and saved.codec.packs:
+            tensor = unpacked_on_shards(tensor, own.value_shape)
         value = decoded_on_shards(saved.codec, tensor.detach(), saved.extras) if saved.codec else tensor.detach()
         value = value.to(working_dtype(self._weights.dtype))
         if saved.name != own.name:

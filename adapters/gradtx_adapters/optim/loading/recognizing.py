@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.blocks import shape_of_blocks
+from gradtx.core.axes import Shape
+from gradtx.core.blocks import PACKED, shape_of_blocks
 from gradtx.core.codecs import Codec, extra_name, is_suited
 from gradtx.core.describing import encoded_form
 from gradtx.core.migration import was_narrowed_by_shape
@@ -95,19 +96,17 @@ class CodecRecognizer:
             each for each in (kept_by(own.placed, target.kept)[1].codec_of(own.name), own.placed.stage.codec) if each
         ]
         shipped = [*precision.CODECS.values(), *[formats.INT8_FRACTION] * bool(own.placed.stage.remainders)]
-        candidates = [
-            each
-            for each in (*own_codecs, *shipped)
-            if is_suited(each, tuple(tensor.shape)) and tensor.shape == own.shape
-        ]
-        if listed := self._listed.get((branch, saved_key, tuple(tensor.shape))):
-            entry = self._by_list(entry, listed, candidates)
+        is_packed = tensor.dtype == PACKED and bool(own.shape) and tensor.shape == shape_of_blocks(own.value_shape, 2)
+        shape = own.value_shape if is_packed else tuple(tensor.shape)
+        candidates = [each for each in (*own_codecs, *shipped) if is_suited(each, shape) and shape == own.value_shape]
+        if listed := self._listed.get((branch, saved_key, shape)):
+            entry = self._by_list(entry, shape, listed, candidates)
         else:
             # Before the list, only gradtx's own codecs had blocks.
             candidates = [each for each in candidates if self._has_list or not each.block or each in shipped]
-            entry = self._by_layout(entry, candidates, stage, left, key, target)
+            entry = self._by_layout(entry, [each for each in candidates if each.packs == is_packed], stage, left, key, target)
         if entry.codec:
-            names = encoded_form(entry.codec, tuple(tensor.shape), _working(target))[1]
+            names = encoded_form(entry.codec, shape, _working(target))[1]
             entry.extras = {extra: left.extra(stage, entry.name, extra, takes=True) for extra in names}
         for extra in own.spec.idle_extras:
             left.extra(stage, entry.name, extra, takes=True)
@@ -115,13 +114,13 @@ class CodecRecognizer:
         entry.may_convert &= entry.name == own.name
         return entry
 
-    def _by_list(self, entry: SavedEntry, listed: list[dict[str, Any]], candidates: list[Codec]) -> SavedEntry:
+    def _by_list(self, entry: SavedEntry, shape: Shape, listed: list[dict[str, Any]], candidates: list[Codec]) -> SavedEntry:
         tensor = entry.tensor
         found = next((each for each in listed if each["dtype"] == str(tensor.dtype)), listed[0])
-        codec = next((each for each in candidates if is_same(found["codec"], fingerprint(each, tensor.ndim))), None)
+        codec = next((each for each in candidates if is_same(found["codec"], fingerprint(each, len(shape)))), None)
         if found["codec"]["block"] and found["dtype"] in map(str, _PLAIN):  # It was saved decoded, for other shards.
             return replace(entry, may_convert=bool(codec) and codec is candidates[0])
-        if codec and encoded_form(codec, tuple(tensor.shape), working_dtype(tensor.dtype))[0] == tensor.dtype:
+        if codec and encoded_form(codec, shape, working_dtype(tensor.dtype))[0] == tensor.dtype:
             return replace(entry, codec=codec)
         return replace(entry, is_readable=stores_numbers(found["codec"]))
 
@@ -129,7 +128,7 @@ class CodecRecognizer:
         self, entry: SavedEntry, candidates: list[Codec], stage: str, left: Unclaimed, key: str, target: Target
     ) -> SavedEntry:
         own, tensor = target.kept[key], entry.tensor
-        shape, narrow = tuple(tensor.shape), own.placed.stage.codec
+        shape, narrow = own.value_shape, own.placed.stage.codec
         # One that was saved before it had `min_state_bits` may have had its codes copied into the wider tensor.
         is_copied = own.spec.widened and not self._has_list and (own.spec.idle_extras or self._is_distributed)
         beside = _small_neighbours(entry, stage, left, target)

@@ -25,6 +25,12 @@ template <class T> INLINE T* copy_in(T* buffer, const T* from, int count) {
 }
 template <class T> INLINE void copy_out(T* to, const T* buffer, int count) { copy_in(to, buffer, count); }
 #endif
+// For packed codes `count` is that of the codes. The one that fills up an odd row must be zero.
+INLINE pair* copy_in(pair* buffer, const pair* from, int count) { return copy_in<pair>(buffer, from, (count + 1) / 2); }
+INLINE void copy_out(pair* to, pair* buffer, int count) {
+    if (count % 2) buffer[count / 2] = pair(buffer[count / 2] & 15);
+    copy_out<pair>(to, buffer, (count + 1) / 2);
+}
 
 // The processor's own prefetching stops at each page, and falls behind a loop that does much arithmetic.
 // These go to the second cache, since prefetches into the first slow a loop that is bound by memory.

@@ -3,6 +3,7 @@
 typedef long long i64;
 typedef unsigned short u16;
 enum f16 : u16 {};
+enum pair : unsigned char {};  // Of 4-bit codes. The first is in the low bits.
 #define INLINE static inline __attribute__((always_inline))
 #define RARELY(condition) __builtin_expect(bool(condition), 0)
 
@@ -29,6 +30,7 @@ typedef VECTOR(signed char, LANES) bytes;
 // A compiler would take a vector of two registers apart lane by lane, so 64-bit elements come in pairs of vectors.
 typedef VECTOR(double, LANES / 2) half_doubles;
 typedef VECTOR(i64, LANES / 2) half_longs;
+typedef VECTOR(unsigned long long, LANES / 2) half_unsigned_longs;
 struct doubles { half_doubles low, high; };
 struct longs { half_longs low, high; };
 typedef VECTOR(double, LANES) whole_doubles;
@@ -109,3 +111,30 @@ INLINE void store(f16* p, halves x) { write(p, x); }
 INLINE void store(float* p, floats x) { write(p, x); }
 INLINE void store(double* p, doubles x) { write(p, x.low), write(p + LANES / 2, x.high); }
 INLINE void store(i64* p, longs x) { write(p, x.low), write(p + LANES / 2, x.high); }
+
+// Each lane takes the 32 bits that hold its code, and shifts that to the top and back.
+#if LANES == 16
+INLINE ints words_of(const pair* p) {
+    ints x = splat(read<int>(p));
+    asm("vpbroadcastd %1, %0%{%2%}" : "+v"(x) : "m"(*(const int*)(p + 4)), "Yk"((u16)0xFF00));
+    return x;
+}
+#else
+INLINE ints words_of(const pair* p) { return splat(LANES == 8 ? read<int>(p) : read<u16>(p)); }
+#endif
+INLINE ints load(const pair* p) { return words_of(p) << (28 - (LANE_NUMBERS & 7) * 4) >> 28; }
+
+// Two lanes are one 64-bit number, whose low byte gets both codes.
+INLINE void store(pair* p, ints x) {
+    const half_longs both = bits<half_longs>(x);
+    const half_longs joined = (both & 15) | (bits<half_longs>(bits<half_unsigned_longs>(both) >> 28) & ~15);
+#if LANES == 16
+    asm("vpmovqb %1, %0" : "=m"(*(pair(*)[8])p) : "v"(joined));
+#elif LANES == 8
+    ints low = bits<ints>(joined);
+    asm("vpshufb %1, %0, %0" : "+x"(low) : "x"(ints{-0xF800, -1, -1, -1, 0x0800FFFF, -1, -1, -1}));
+    write(p, low[0] | low[4]);
+#else
+    p[0] = pair(joined[0] & 255), p[1] = pair(joined[1] & 255);
+#endif
+}
