@@ -96,12 +96,13 @@ from gradtx.transforms.sophia import sophia
 from gradtx.transforms.trust import lamb, lars, scale_by_trust_ratio
 
 if TYPE_CHECKING:
-    from gradtx_adapters import Optimizer
+    from gradtx_adapters import MemoryEstimate, Optimizer, estimate_memory
 
 __all__ = [
     "Codec",
     "Entries",
     "Hyperparameter",
+    "MemoryEstimate",
     "Optimizer",
     "Output",
     "Rule",
@@ -138,6 +139,7 @@ __all__ = [
     "clip_by_update_rms",
     "each_tensor",
     "ema",
+    "estimate_memory",
     "eval_params",
     "factory",
     "fold_in",
@@ -236,8 +238,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # The adapter imports this package, so it is loaded only when it is asked for.
-        if name == "Optimizer":
-            from gradtx_adapters import Optimizer
+        if name in ("MemoryEstimate", "Optimizer", "estimate_memory"):
+            import gradtx_adapters
 
-            return Optimizer
+            return getattr(gradtx_adapters, name)
         raise AttributeError(f"module 'gradtx' has no attribute {name!r}")

@@ -39,6 +39,7 @@ from gradtx_adapters.catalogue import (
 from gradtx_adapters.class_making import optimizer_class
 from gradtx_adapters.classes import Adafactor, AdamW, Lion, MuonWithAdamW, SkipStepAdamW, SkipStepLion, StableAdamW
 from gradtx_adapters.optim.loading.mismatches import LoadReport
+from gradtx_adapters.estimating import MemoryEstimate, estimate_memory
 from gradtx_adapters.optim.optimizer import Optimizer
 from gradtx_adapters.optim.skips import Skip
 
@@ -70,7 +71,9 @@ __all__ = [
     "MuonWithAdamW",
     "NAdam",
     "NorMuon",
+    "MemoryEstimate",
     "Optimizer",
+    "estimate_memory",
     "Prodigy",
     "RAdam",
     "RAdamScheduleFree",

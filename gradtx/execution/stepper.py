@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from gradtx import compiler
-from gradtx.core.devices import is_capturing, traits
+from gradtx.core.devices import is_capturing, moved, traits
 from gradtx.core.hyperparameters import Scalar
 from gradtx.core.resolving import ResolvedChain
 from gradtx.execution.interpreter import Interpreter
 from gradtx.execution.interrupts import signals_deferred
 from gradtx.execution.metrics import Metrics, metric_names
+from gradtx.execution.offloading import HostCopies, Offloader
 from gradtx.execution.program import Program
 from gradtx.execution.sparse_rows import Picked, Room, SparseRows
 from gradtx.execution.tensor_inputs import Inputs, Layout, TensorInputs
@@ -50,11 +51,13 @@ class Stepper:
         shard_group: dist.ProcessGroup | None = None,
         replica_group: dist.ProcessGroup | None = None,
         warn: Callable[[str], None] | None = None,
+        host_copies: HostCopies | None = None,
     ) -> None:
         """`warn` gets the reason if a step must do without kernels."""
         self.compile, self.shard_group = compile, shard_group
         self._warn = warn or warn_once("gradtx runs eagerly, which is slower")
-        self.collectives = Collectives(replica_group)
+        self.collectives, self.host_copies = Collectives(replica_group), host_copies or HostCopies()
+        self._offloader = Offloader(self.host_copies, may_compile=compile is not False)
         self.metrics: Metrics | None = None
         self.last: tuple[ResolvedChain, dict[str, Any]] | None = None  # The last step's chain, and its inputs' forms.
         self.last_program: Program | None = None
@@ -84,8 +87,11 @@ class Stepper:
         with program.prepare(picked.tensors, [*scalars, *numbers]) as write:
             self.collectives.check_before_writing()
             with self.changing("a step"):
-                self.metrics = Metrics(positions, write())
-                picked.put_back()
+                on_device = picked.tensors.on_device
+                with self._offloader.writing(on_device) if on_device else nullcontext():
+                    values = write()
+                    picked.put_back()
+                self.metrics = Metrics(positions, moved(values, parameters.metric_device) if on_device else values)
                 tensors.write_wrapped()
                 self.collectives.end_step()
                 on_write()
@@ -149,6 +155,10 @@ class Stepper:
         is_captured: bool = False,
     ) -> tuple[Choice, Picked]:
         """The program, and the tensors as it takes them."""
+        if parameters.is_offloaded:
+            if is_captured:
+                raise _capture_error("offload=True takes it on the host")
+            parameters, tensors = self._offloader.on_host(parameters, tensors)
         if is_captured and parameters.devices != [parameters.device]:
             raise _capture_error("the parameters are on several devices")
         if is_captured and (tensors.sparse or (self._rows and self._rows.rooms)):
@@ -188,26 +198,22 @@ class Stepper:
     ) -> Program:
         if self.shard_group is None and not parameters.is_partial:
             check_watched_entries(resolved, parameters)
-        # The interpreter knows only whole tensors, so parts of them always take a plan.
-        has_parts = parameters.is_sharded or any(
-            each.param.local_shape != each.param.shape for each in parameters.members
-        )
+        only_planned = _only_planned(parameters)
         all_reduce_totals = partial(self.collectives.all_reduce_totals, self.shard_group) if self.shard_group else None
 
         def interpreted(reason: str) -> Program:
-            if has_parts:
-                kind = "DTensor parameters" if parameters.is_sharded else "Sparse rows"
-                raise ValueError(f"{kind} cannot be stepped here, because {reason}.")
+            if only_planned:
+                raise ValueError(f"{only_planned} cannot be stepped here, because {reason}.")
             return Interpreter(resolved, parameters, metrics, inputs, all_reduce_totals, reason)
 
         if not parameters.members and not parameters.is_partial:
             return interpreted("no parameter has anything to train")
-        if self.compile is False and not has_parts:
+        if self.compile is False and not only_planned:
             return interpreted("compile is False")
         if parameters.fallback_reason:
             self._warn(parameters.fallback_reason)
             return interpreted(parameters.fallback_reason)
-        if not has_parts and (opaque := [each.type for each in parameters.devices if not traits(each).pointers]):
+        if not only_planned and (opaque := [each.type for each in parameters.devices if not traits(each).pointers]):
             self._do_without_kernels(
                 error := compiler.BackendError(f"there is no back end for the device {opaque[0]!r}")
             )
@@ -230,6 +236,15 @@ class Stepper:
         if self.compile:
             raise RuntimeError(f"compile=True, but {error}.") from error
         self._warn(str(error))
+
+
+def _only_planned(parameters: ParameterSet) -> str | None:
+    """What the interpreter cannot step, since it knows only whole tensors whose gradients are at hand."""
+    if parameters.is_sharded:
+        return "DTensor parameters"
+    if any(each.offloaded_from for each in parameters.members):
+        return "Offloaded parameters"
+    return "Sparse rows" if any(each.param.local_shape != each.param.shape for each in parameters.members) else None
 
 
 def _make_room(known: dict[Any, Any]) -> None:

@@ -17,6 +17,7 @@ from gradtx.core.numerics import wide_dtype
 from gradtx.core.placing import Route
 from gradtx.tensors.memory import Span, Strides, address, contiguous_strides, plain
 from gradtx.tensors.sharding import Shards
+from gradtx.tensors.staging import Pool
 from gradtx.tensors.subclasses import Unwrapping
 
 
@@ -115,6 +116,8 @@ class TrackedParam(NamedTuple):
     shards: Shards | None
     # If one rank keeps all the entries that `can_stay_with_owner`: its position among the ranks of the mesh.
     owner: int | None = None
+    # If the host has its state and takes its step: the device on which the user's parameter and gradient lie.
+    offloaded_from: torch.device | None = None
 
     def operand(self, position: int) -> Operand:
         return list(self.slots.values())[position]
@@ -164,6 +167,10 @@ class ParameterSet:
         return any(member.shards for member in self.members)
 
     @cached_property
+    def is_offloaded(self) -> bool:
+        return any(member.offloaded_from for member in self.tracked)
+
+    @cached_property
     def metric_dtype(self) -> torch.dtype:
         is_wide = self.is_partial or any(each.param.dtype == torch.float64 for each in self.tracked)
         return wide_dtype(self.metric_device) if is_wide else torch.float32
@@ -199,6 +206,14 @@ def _copy_on(device: torch.device, tensor: TensorSpec) -> Operand:
     return Operand.shared(tensor._replace(dtype=dtype, strides=contiguous_strides(tensor.shape), device=device))
 
 
+class OnDevice(NamedTuple):
+    """The plain tensors of the offloaded parameters, by position, and the way to them."""
+
+    weights: dict[int, Tensor]
+    grads: Sequence[Tensor | None]
+    pool: Pool
+
+
 class StepTensors(NamedTuple):
     """The tensors of one step, which have passed their check. Nothing may keep them after it."""
 
@@ -212,6 +227,7 @@ class StepTensors(NamedTuple):
     sparse: tuple[int, ...] = ()  # The positions of gradients that are still sparse, by rows, and so have no address.
     # The parameters of a subclass, by position. Plain tensors stand for them in `written`.
     wrapped: Sequence[tuple[int, Tensor, Unwrapping]] = ()
+    on_device: OnDevice | None = None  # Under offload. Copies on the host then stand for the parameters in `written`.
 
     def with_more(self, tensors: Sequence[Tensor]) -> "StepTensors":
         """For slots that only this step has, and that it does not write."""

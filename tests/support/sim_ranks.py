@@ -14,10 +14,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import gradtx as gx
+from gradtx.tensors.sharding import local
 from tests.support import launching, sim
 from tests.support.planning import without_kernels
 from tests.support.ranks import whole
-from tests.support.runs import assert_close, random_tree
+from tests.support.runs import Run, assert_close, random_tree
 
 CHAINS = {
     "adamw": lambda: gx.chain(gx.skip_on_spike(4), gx.clip_by_global_norm(0.5), gx.adamw(0.01)),
@@ -62,6 +63,27 @@ def fsdp2(name, way, is_offloaded=False, in_backward=False):
         assert_close(whole({key: each.to("sim") for key, each in net.state_dict().items()}), expected, atol=1e-3)
 
 
+def offload_under_fsdp2(name):
+    expected = trained(name, "cpu")[0].state_dict()
+    with sim.with_kernels():
+        net, opt = trained(name, "sim", init_device_mesh("sim", (2,)), offload=True)
+    assert sim.counts().faults == 0
+    assert all(local(each).is_cpu for state in opt.state.values() for each in state.values() if torch.is_tensor(each))
+    assert_close(whole(net.state_dict()), expected, atol=1e-3)
+
+
+def offload_on_replicas(name):
+    """As under DDP, the ranks have equal gradients. They share the work of matrix rules."""
+    with sim.with_kernels():
+        runs = [
+            Run(CHAINS[name](), random_tree(0, shapes=dict.fromkeys("abc", (5, 5))), devices=["sim"], **options)
+            for options in ({"offload": True, "replica_group": dist.group.WORLD}, {"replica_group": False})
+        ]
+        offloaded, plain = (each.train(range(4)) for each in runs)
+    assert sim.counts().faults == 0
+    assert_close(offloaded.params, plain.params, atol=1e-3)
+
+
 def ranks_that_lack_different_gradients_are_told_without_float64():
     mesh = init_device_mesh("sim", (2,))
     with sim.no_float64(), without_kernels():
@@ -87,6 +109,11 @@ SCENARIOS = {f"fsdp2-{name}-{way}": functools.partial(fsdp2, name, way) for name
     "fsdp2-offloaded": functools.partial(fsdp2, "adamw", "kernels", is_offloaded=True),
     "fsdp2-in_backward": functools.partial(fsdp2, "muon", "kernels", in_backward=True),
     "fsdp2-offloaded-in_backward": functools.partial(fsdp2, "muon", "kernels", is_offloaded=True, in_backward=True),
+}
+SCENARIOS |= {
+    f"{each.__name__}-{name}": functools.partial(each, name)
+    for each in (offload_under_fsdp2, offload_on_replicas)
+    for name in CHAINS
 }
 SCENARIOS |= {
     each.__name__: each

@@ -65,6 +65,11 @@ def is_being_prepared() -> bool:
     )
 
 
+def is_moved_by_lightning() -> bool:
+    """Whether Lightning is about to move all the state that it finds to the device, as it does before training."""
+    return any(_frames_of("lightning.fabric.utilities.optimizer")) or any(_frames_of("lightning_fabric.utilities.optimizer"))
+
+
 def is_for_distributed_checkpoint() -> bool:
     return any(_frames_of("torch.distributed.checkpoint.state_dict"))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtx.core.axes import Shape, full_dims
 from gradtx.core.blocks import shape_of_blocks, unpacked
 from gradtx.core.codecs import NOISE_COUNT, Codec
-from gradtx.core.devices import HOST, moved
+from gradtx.core.devices import HOST, moved, traits
 from gradtx.core.entries import Coding, EntrySpec, encoded_in_pieces
 from gradtx.core.migration import holds_values
 from gradtx.core.numerics import working_dtype
@@ -19,6 +19,7 @@ from gradtx.core.placing import PlacedStage, Route
 from gradtx.core.reporting import initial_counts
 from gradtx.core.resolving import CHAIN, ResolvedChain
 from gradtx.core.rules import Entries
+from gradtx.core.transform import home_device
 from gradtx.core.tree import as_real, check_parameter
 from gradtx.tensors.memory import is_lazy, require_memory
 from gradtx.tensors.parameters import can_stay_with_owner
@@ -46,13 +47,34 @@ def keys_of(entries: Sequence[tuple[PlacedStage, str]]) -> list[str]:
 
 
 class EntryMaker:
-    def __init__(self, resolved: ResolvedChain, added_rounding: str | None = None) -> None:
+    def __init__(self, resolved: ResolvedChain, added_rounding: str | None = None, offloads: bool = False) -> None:
         """`added_rounding` names the stage that rounds only those parameters that no other stage does."""
-        self._resolved, self._added_rounding = resolved, added_rounding
+        self._resolved, self._added_rounding, self._offloads = resolved, added_rounding, offloads
         self._kept: dict[object, dict[str, KeptEntry]] = {}
         self._needless: dict[object, set[str]] = {}
         self._keys: set[str] = set()  # All that it has made. Wrappers keep entries of their own beside them.
         self._reads_names = any(placed.stage.reads_name for placed in resolved.stages)
+
+    def is_offloaded(self, param: Tensor) -> bool:
+        if not self._offloads or param.is_cpu or param.is_meta:
+            return False
+        if not traits(param.device).is_accelerator:
+            raise ValueError(f"offload=True does not work on the device {param.device.type!r}.")
+        return True
+
+    def device_of(self, param: Tensor) -> torch.device:
+        """That of its state."""
+        return HOST if self.is_offloaded(param) else param.device
+
+    def home(self, params: Sequence[Tensor]) -> torch.device:
+        """The device of the shared state."""
+        return HOST if any(map(self.is_offloaded, params)) else home_device(params)
+
+    def state_bytes(self, name: str, route: Route, param: Tensor) -> int:
+        """On this rank. It allocates nothing, so `init` must work on the meta device."""
+        like = torch.empty(param.shape, dtype=param.dtype, device="meta")
+        size = sum(own.shape.numel() * own.spec.dtype.itemsize for own in self.kept(name, route, like).values())
+        return size * local(param).numel() // param.numel() if param.numel() else size
 
     def kept(self, name: str, route: Route, param: Tensor) -> dict[str, KeptEntry]:
         if (kind := self._kind(name, route, param)) not in self._kept:
@@ -69,6 +91,8 @@ class EntryMaker:
         check_parameter(name, param)
         require_memory(param, f"The parameter {name!r}")
         real, stages = as_real(unwrapped(param.detach())), self._resolved.stages_on(route)
+        if self.is_offloaded(param):
+            real = real.to(HOST).contiguous()
         needless = self._added_rounding if sum(placed.stage.rounds_weights for placed in stages) > 1 else None
         made = []
         for placed in stages:
@@ -82,7 +106,7 @@ class EntryMaker:
         keys, kept, entries = keys_of([own[:2] for own, _ in made]), {}, {}
         for key, (own, tensor) in zip(keys, made, strict=True):
             if own.placed.name != needless:
-                kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, param.device)
+                kept[key], entries[key] = own, fitted(tensor, own.spec, name, param, self.device_of(param))
         kind = self._kind(name, route, param)
         self._kept[kind], self._needless[kind] = kept, set(keys) - kept.keys()
         self._keys.update(keys)
@@ -101,11 +125,11 @@ class EntryMaker:
 
     def fit(self, name: str, route: Route, param: Tensor, state: dict[str, Any], to_device: bool) -> None:
         """Make the entries follow the parameter."""
-        every = self.kept(name, route, param)
+        every, device = self.kept(name, route, param), self.device_of(param)
         kept = {key: own for key, own in every.items() if not is_with_owner(state, key, own, param)}
         for key in every.keys() - kept.keys():
             state[key] = _writable(
-                state[key].to(param.device if to_device else state[key].device, every[key].spec.dtype)
+                state[key].to(device if to_device else state[key].device, every[key].spec.dtype)
             )
         for key, own in kept.items():
             state[key] = as_entry(state[key], own)
@@ -119,7 +143,7 @@ class EntryMaker:
             if holds_values(own.spec, state[key]):
                 state |= _encoded_anew(key, state[key], every, name, param)
         for key, own in kept.items():
-            state[key] = fitted(state[key], own.spec, name, param, param.device if to_device else state[key].device)
+            state[key] = fitted(state[key], own.spec, name, param, device if to_device else state[key].device)
         for key in (state.keys() & self._keys) - every.keys():
             del state[key]
 
@@ -217,7 +241,7 @@ def _encoded_anew(key: str, value: Tensor, kept: dict[str, KeptEntry], name: str
     spec = kept[key].spec._replace(dtype=working_dtype(param.dtype.to_real()))
     if spec.is_per_block:
         spec = spec._replace(dims=full_dims(value.ndim), is_packed=False)
-    stored = stored_form(key, fitted(value, spec, name, param, param.device), kept, name, param)
+    stored = stored_form(key, fitted(value, spec, name, param, value.device), kept, name, param)
     return {key: entry for key, entry in stored.items() if kept[key].name != NOISE_COUNT}
 
 

@@ -40,6 +40,10 @@ _SECOND_BACKWARD = (
 )
 
 
+def portion_elements(total: int) -> float:
+    return max(_LEAST_ELEMENTS, _SHARE * total)
+
+
 @dataclass
 class _OpenStep:
     """Parameters are known by their positions among the tracked ones."""
@@ -64,7 +68,7 @@ class InBackward:
         """`start` is the optimizer's method, and is held weakly. `stepper` is given the metrics, and any damage."""
         self._resolved, self._stepper, self._start = resolved, stepper, weakref.WeakMethod(start)
         self._chains = portion_chains(resolved)
-        self._new_portion = partial(Portion, maker=maker, compile=stepper.compile)
+        self._new_portion = partial(Portion, maker=maker, whole=stepper)
         self._last = self._new_portion(self._chains.last, [], Role.ENTRY)
         # Such a rule acts on a parameter with no gradient too, so its portion must run exactly once.
         self._runs_once = any(rule.always for placed in resolved.stages for rule in placed.stage.rules)
@@ -232,7 +236,7 @@ class InBackward:
             self.portions, self._portion_of, self._joiner = [], {}, None
             self._sizes = [math.prod(member.param.shape) for member in start.parameters.tracked]
             self._devices = [member.param.device for member in start.parameters.tracked]
-            self._full = max(_LEAST_ELEMENTS, _SHARE * sum(self._sizes))
+            self._full = portion_elements(sum(self._sizes))
         if start.parameters is not self._parameters:
             self.hooks.attach(start.params)
         self._parameters = start.parameters

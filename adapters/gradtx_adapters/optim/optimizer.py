@@ -33,6 +33,7 @@ from gradtx_adapters.optim.backward_hooks import has_hook
 from gradtx_adapters.optim.callers import (
     is_being_prepared,
     is_built_by_trainer,
+    is_moved_by_lightning,
     is_scaler_in_use,
 )
 from gradtx_adapters.optim.direction import warn_of_wrong_rates
@@ -70,6 +71,7 @@ class Optimizer(torch.optim.Optimizer):
         shard_group: The ranks that hold different parameters in plain tensors, over which norms are summed.
         in_backward: Step each parameter as its gradient arrives, and free the gradient. The loop is then
             `observe(loss=loss)`, `loss.backward()` and `step()`, which ends the step and gives the metrics.
+        offload: Keep the state of parameters that are on an accelerator on the host, and take their step there.
         strict_loading: The default for `strict` in `load_state_dict`, for a framework that does the loading.
         state_dtype: Stores the chain's state as `with_state_dtype` does. It may be text, such as `"int8"`.
         lr: Overrides the chain's learning rate, in every branch. A param group's own `lr` overrides both.
@@ -87,7 +89,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # Lightning's wrapper copies an optimizer's attributes, so whatever changes later lives inside one of them.
     _PICKLED: tuple[str, ...] = ("tx", "_compile", "_kahan", "_ranks", "_observed", "_last_header", "_in_backward")
-    _PICKLED += ("_keywords", "_strict_loading", "_record")
+    _PICKLED += ("_keywords", "_strict_loading", "_record", "_offload")
+    _offload = False  # A pickle of format 1 may lack it.
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class Optimizer(torch.optim.Optimizer):
         replica_group: dist.ProcessGroup | Literal[False] | None = None,
         shard_group: dist.ProcessGroup | None = None,
         in_backward: bool = False,
+        offload: bool = False,
         strict_loading: bool = True,
         state_dtype: torch.dtype | str | None = None,
         lr: float | Tensor | None = None,
@@ -108,18 +112,16 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(tx, Transform | Sequence | Mapping | os.PathLike):
             raise TypeError(f"tx must be a transform, such as gradtx.adamw(1e-3), or a config, but is {brief(tx)}.")
         tx = tx if isinstance(tx, Transform) else from_config(tx)
-        if (
-            state_dtype is not None and "state_dtype" in tx._resolved.hyperparameter_names
-        ):  # A user's rule may have one.
-            hyperparameters["state_dtype"] = state_dtype
-        else:
-            tx = precision.with_state_dtype(
-                tx, **read_arguments(precision.with_state_dtype, {"state_dtype": state_dtype})
-            )
+        # A user's rule may have a hyperparameter of either name.
+        if state_dtype is not None and "state_dtype" in tx._resolved.hyperparameter_names:
+            hyperparameters["state_dtype"], state_dtype = state_dtype, None
+        if offload is not False and "offload" in tx._resolved.hyperparameter_names:
+            hyperparameters["offload"], offload = offload, False
+        tx = precision.with_state_dtype(tx, **read_arguments(precision.with_state_dtype, {"state_dtype": state_dtype}))
         for name, flag in (("compile", compile), ("kahan", kahan)):
             if flag not in (None, True, False):
                 raise ValueError(f"{name} must be None, True or False, but is {brief(flag)}.")
-        for name, flag in (("in_backward", in_backward), ("strict_loading", strict_loading)):
+        for name, flag in (("in_backward", in_backward), ("offload", offload), ("strict_loading", strict_loading)):
             if flag not in (True, False):
                 raise ValueError(f"{name} must be True or False, but is {brief(flag)}.")
         if in_backward and shard_group is not None:
@@ -129,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         self.tx, self._compile, self._kahan, self._in_backward = tx, compile, kahan, in_backward
         self._ranks = Ranks(replica_group, shard_group)
         self._observed: step_inputs.Observed = {}
-        self._strict_loading, self._record = strict_loading, SkipRecord()
+        self._offload, self._strict_loading, self._record = offload, strict_loading, SkipRecord()
         self._assemble()
         self._keywords = checked_keywords(self._resolved, {"lr": lr, "weight_decay": weight_decay, **hyperparameters})
         shown = [each for each in reversed(self._resolved.hyperparameters) if not each.spec.is_implicit]
@@ -160,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
                 tx = chain(tx, cleaning.keep_bounds())
         self._resolved, self._resolved_with_scaler = tx._resolved, chain(unscale(), tx)._resolved
         self._tracker = ParamTracker(
-            self._resolved, self._compile is not False, EntryMaker(self._resolved, added_rounding)
+            self._resolved, self._compile is not False, EntryMaker(self._resolved, added_rounding, self._offload)
         )
         self._views = PartialViews(self._resolved, self._ranks.shard_group)
         self._known_names = WeakIdKeyDictionary()
@@ -192,6 +194,8 @@ class Optimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """Each parameter's state. It is made when first looked at, so the model can be moved or sharded until then."""
+        if self._offload and is_moved_by_lightning():
+            return {}
         if self._tracker.may_lack_state:
             self._tracker.make_missing_state(self._holdings)
         return self._stored_state
@@ -402,7 +406,8 @@ class Optimizer(torch.optim.Optimizer):
         parameters, tensors = self._tracker.read(self._holdings)
         self._views.check(parameters, tensors)
         if self._tracker.hand_to_owners(self._holdings):
-            return self._tracker.read(self._holdings)
+            parameters, tensors = self._tracker.read(self._holdings)
+        self._stepper.host_copies.make_room(parameters)
         return parameters, tensors
 
     def _is_idle(self) -> bool:
@@ -451,6 +456,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward and self._backward.portions and self._backward.portions[0].stepper.last_program:
             return self._backward.explain(level)
         parameters, tensors = self._tracker.read(self._holdings)
+        self._stepper.host_copies.make_room(parameters)
         program = self._stepper.program_like_the_last(parameters, tensors, self._resolved)
         resolved, inputs = self._stepper.last or (
             self._resolved,
@@ -500,7 +506,7 @@ class Optimizer(torch.optim.Optimizer):
     def float32_weights(self) -> dict[str, Tensor]:
         """A float32 copy of each parameter, by name, with its Kahan compensation added. DTensors stay sharded.
 
-        Quantized parameters, which hold integers, are left out.
+        Quantized parameters, which hold integers, are left out. With `offload=True` the copies are on the host.
         """
         self._require_training()
         self._require_whole("float32_weights()")
@@ -591,7 +597,8 @@ class Optimizer(torch.optim.Optimizer):
     def _load(self, state_dict: dict[str, Any], strict: bool, converts: bool) -> None:
         checkpoint = loader.read(state_dict, self._resolved, self.param_groups, strict, converts)
         loaded = loader.Loader(checkpoint, self._tracker.maker, self.param_groups).load(self._header["mode"])
-        copies = loaded.copy_new_state(self._stored_state)
+        with self._tracker.making_host_state(self._tracker.trained(self._holdings)):
+            copies = loaded.copy_new_state(self._stored_state)
         with self._stepper.changing("loading a checkpoint"):
             loaded.replace_state(self._stored_state, copies)
             for group, values in zip(self.param_groups, loaded.groups, strict=True):

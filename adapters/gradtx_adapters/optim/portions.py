@@ -30,11 +30,12 @@ class Start(NamedTuple):
 
 class Portion:
     def __init__(
-        self, resolved: ResolvedChain, members: list[int], shared_role: Role, maker: EntryMaker, compile: bool | None
+        self, resolved: ResolvedChain, members: list[int], shared_role: Role, maker: EntryMaker, whole: Stepper
     ) -> None:
-        """`members` are positions among the tracked parameters."""
-        self.resolved, self.members, self.stepper = resolved, sorted(members), Stepper(compile)
-        self._tracker, self._shared_role = ParamTracker(resolved, compile is not False, maker), shared_role
+        """`members` are positions among the tracked parameters. `whole` is the optimizer's own stepper."""
+        self.resolved, self.members = resolved, sorted(members)
+        self.stepper = Stepper(whole.compile, host_copies=whole.host_copies)
+        self._tracker, self._shared_role = ParamTracker(resolved, whole.compile is not False, maker), shared_role
         self._described: tuple[ParameterSet, ParameterSet] | None = None  # By the tracker, and for the stepper.
         self._listed = MetricLister()
 

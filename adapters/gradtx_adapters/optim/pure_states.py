@@ -25,7 +25,8 @@ def exported(
     by_stage: dict[tuple[str, str], Entries] = {}
     for name, route, _, param in trained:
         for key, own in maker.kept(name, route, param).items():
-            by_stage.setdefault((own.placed.name, name), {})[own.name] = holdings.state[param][key].clone()
+            entry = holdings.state[param][key].to(param.device, copy=True)
+            by_stage.setdefault((own.placed.name, name), {})[own.name] = entry
     tree = Flattened({each.name: each.param.detach() for each in trained})
     state = tx._laid_out(tree, lambda placed, name: by_stage.pop((placed.name, name), {}))
     if by_stage:

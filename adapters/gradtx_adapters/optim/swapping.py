@@ -20,11 +20,11 @@ TRAIN_WEIGHTS = "train_weights"
 
 def prepare_swap_in(tracker: ParamTracker, holdings: Holdings, which: str | None) -> Callable[[], None]:
     """Change nothing yet, and return a function that does."""
-    swaps = [
-        (each.param, each.param.detach().clone(), _eval_weights(placed, each, each.param, tracker.maker, holdings))
-        for each in _trained(tracker, holdings)
-        if (placed := tracker.resolved.evaluated(each.route, which))
-    ]
+    swaps = []
+    for each in _trained(tracker, holdings):
+        if placed := tracker.resolved.evaluated(each.route, which):
+            training = each.param.detach().to(tracker.maker.device_of(each.param), copy=True)
+            swaps.append((each.param, training, _eval_weights(placed, each, training, tracker.maker, holdings)))
 
     def swap() -> None:
         for param, training, weights in swaps:
@@ -71,8 +71,10 @@ def _warn_of_lost_changes(tracker: ParamTracker, holdings: Holdings) -> None:
         training, current = holdings.state[member.param].get(TRAIN_WEIGHTS), plain(member.param)
         if training is None or not current.numel():
             continue
+        current = current.to(tracker.maker.device_of(member.param))
+        like = training.to(current.device, member.param.dtype)
         stages = (placed for placed in tracker.resolved.stages_on(member.route) if placed.stage.eval_weights)
-        choices = (_eval_weights(each, member, training.to(member.param), tracker.maker, holdings) for each in stages)
+        choices = (_eval_weights(each, member, like, tracker.maker, holdings) for each in stages)
         # They may have been made on another device, or in another dtype.
         rounding = 4 * max(torch.finfo(each.dtype).eps for each in (current, training))
         if all((current - each).abs().max() > rounding * each.abs().max() for each in choices):

@@ -9,6 +9,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,10 @@ from gradtx.core.devices import HOST
 from gradtx.core.placing import Route
 from gradtx.core.resolving import ResolvedChain
 from gradtx.core.rules import Entries
-from gradtx.core.transform import home_device
 from gradtx.execution.inspecting import Inspector, expect, fallback_reason
+from gradtx.tensors import staging
 from gradtx.tensors.parameters import Operand, ParameterSet, Role, Slot, StepTensors, TensorSpec, TrackedParam
-from gradtx.tensors.sharding import Shards, is_dtensor
+from gradtx.tensors.sharding import Shards, is_dtensor, local
 from gradtx.tensors.subclasses import Unwrapping, unwrapped
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim import owners
@@ -99,11 +100,32 @@ class ParamTracker:
         trained = self.trained(holdings)
         states = [holdings.state.setdefault(each.param, {}) for each in trained]
         # The largest come first, so that their temporaries fit into the room that the others will take.
-        for each, state in sorted(zip(trained, states, strict=True), key=lambda pair: -pair[0].param.numel()):
-            self.maker.fill(each.name, each.route, each.param, state)
-        self.maker.fill_shared(holdings.shared, _home(holdings, trained))
+        pairs = sorted(zip(trained, states, strict=True), key=lambda pair: -pair[0].param.numel())
+        empty = [state for each, state in pairs if not state and self.maker.is_offloaded(each.param)]
+        try:
+            with self.making_host_state(trained) if empty else nullcontext():
+                for each, state in pairs:
+                    self.maker.fill(each.name, each.route, each.param, state)
+        except torch.OutOfMemoryError:
+            for state in empty:
+                state.clear()
+            raise
+        self.maker.fill_shared(holdings.shared, self._home(holdings, trained))
         self.may_lack_state = False
         return trained
+
+    def making_host_state(self, trained: list[Trained]) -> AbstractContextManager[None]:
+        """An error for a lack of memory then says how much an offloaded step needs."""
+        offloaded, needed = [each for each in trained if self.maker.is_offloaded(each.param)], staging.pool_bytes()
+        for name, route, _, param in offloaded:
+            needed += local(param).nbytes
+            with suppress(Exception):  # A user's `init` may need real values.
+                needed += self.maker.state_bytes(name, route, param)
+        return staging.host_memory(needed) if offloaded else nullcontext()
+
+    def _home(self, holdings: Holdings, trained: list[Trained]) -> torch.device:
+        with_elements = [each.param for each in trained if each.param.numel()]
+        return holdings.home or self.maker.home(with_elements or param_groups.parameters(holdings.groups))
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -112,7 +134,7 @@ class ParamTracker:
         trained = self.make_missing_state(holdings)
         for each in trained:
             self.maker.fit(each.name, each.route, each.param, holdings.state[each.param], to_device)
-        self.maker.fit_shared(holdings.shared, _home(holdings, trained))
+        self.maker.fit_shared(holdings.shared, self._home(holdings, trained))
         return trained
 
     @torch.inference_mode(False)
@@ -195,13 +217,14 @@ class ParamTracker:
                 slots[Slot(Role.ENTRY, own.placed.name, own.name)] = Operand(entry, own.spec)
             known_dtype = grad_dtypes.get((name, spec.dtype), spec.dtype)
             grad_dtype = known_dtype if param.grad is None else param.grad.dtype.to_real()
-            members.append(TrackedParam(name, route, group, spec, grad_dtype, slots, Shards.of(name, param), owner))
+            shards, source = Shards.of(name, param), spec.device if self.maker.is_offloaded(param) else None
+            members.append(TrackedParam(name, route, group, spec, grad_dtype, slots, shards, owner, source))
         shared = {
             Slot(Role.ENTRY, stage, name): Operand.shared(added(entry))
             for stage, entries in holdings.shared.items()
             for name, entry in entries.items()
         }
-        described = ParameterSet(tuple(members), shared, len(holdings.groups), _home(holdings, trained), None)
+        described = ParameterSet(tuple(members), shared, len(holdings.groups), self._home(holdings, trained), None)
         takes_turns = len(holdings.state) > len(trained)
         parameters = dataclasses.replace(
             described, fallback_reason=fallback_reason(described, written), takes_turns=takes_turns
@@ -260,11 +283,6 @@ def _pop_dead(state: dict[Tensor, Any], ids: Collection[int], looks_closely: boo
 
 def _is_trained(param: Tensor) -> bool:
     return (param.requires_grad or param.grad is not None) and not is_uninitialized(param)
-
-
-def _home(holdings: Holdings, trained: list[Trained]) -> torch.device:
-    with_elements = [each.param for each in trained if each.param.numel()]
-    return holdings.home or home_device(with_elements or param_groups.parameters(holdings.groups))
 
 
 def _dicts(holdings: Holdings) -> list[dict[str, Any]]:

@@ -28,7 +28,7 @@ class _Carried(NamedTuple):
 def exported(tracker: ParamTracker, holdings: Holdings) -> dict[str, Tensor]:
     weights = {}
     for name, param, carried in _parameters(tracker, holdings):
-        own = unwrapped(local(param).detach())
+        own = unwrapped(local(param).detach()).to(tracker.maker.device_of(param))
         weight = own.to(torch.promote_types(own.dtype, torch.float32), copy=True)
         for remainder, coding, stored in carried:
             weight += remainder.read(coding.decode(stored, own)[remainder.entry], own, own.dtype)
@@ -47,8 +47,9 @@ def prepare_import(tracker: ParamTracker, holdings: Holdings, weights: Mapping[s
     def write() -> None:
         for name, param, carried in parameters:
             own, given = local(param), own_part(weights[name], Shards.of(name, param))
-            rest = given.to(own.device, working_dtype(own.dtype)) - given.to(own) if carried else None
-            own.copy_(given)
+            device = tracker.maker.device_of(param)
+            rest = given.to(device, working_dtype(own.dtype)) - given.to(device, own.dtype) if carried else None
+            own = own.copy_(given).to(device) if carried else own.copy_(given)
             for remainder, coding, stored in carried:
                 assert rest is not None
                 entries = coding.encode({remainder.entry: remainder.write(rest, own, own.dtype)}, own)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gradtx import toolchain
 from gradtx.compiler.codegen import cpp_printer
-from gradtx.compiler.codegen.printing import Extents, Printed
+from gradtx.compiler.codegen.printing import Extents, Printed, tile_grid
 from gradtx.compiler.planning.planner import Kernel, TileKernel
-from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend
+from gradtx.compiler.runtime.backend import BackendError, Launch, NativeBackend, TileRun
 
 # Fused multiply-adds would round differently from torch.
 _FLAGS = (
@@ -33,6 +33,15 @@ class CppBackend(NativeBackend):
 
     def tile(self, kernel: TileKernel, block: Extents, size: Extents) -> Extents:
         return cpp_printer.tile(kernel, size)
+
+    def tile_run(self, kernel: TileKernel, size: Extents) -> TileRun | None:
+        if kernel.body.is_unrolled:
+            return None
+        tile = cpp_printer.tile(kernel, size)
+        grid = tile_grid(size, tile)
+        if kernel.loop.batch:
+            return TileRun(grid.rows * grid.columns, tile.batch * size.rows * size.columns)
+        return TileRun(grid.columns, tile.rows * size.columns) if kernel.loop.rows else TileRun(1, tile.columns)
 
     def fold_width(self, results: int, depth: int) -> int:
         return 4096
@@ -68,6 +77,6 @@ class CppBackend(NativeBackend):
 
     def launcher(self, kernel: Printed | None, args: Tensor, count: int, elements: int) -> Launch:
         function = getattr(self._library.functions, self._names[kernel.source] if kernel else "fold")
-        function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64], None
+        function.argtypes, function.restype = [ctypes.c_void_p, *[ctypes.c_int64] * 3], None
         threads: Callable[[], int] = torch.get_num_threads if elements > _PARALLEL_ELEMENTS else lambda: 1
-        return lambda: function(args.data_ptr(), count, threads())
+        return lambda first=0, end=count: function(args.data_ptr(), first, end, threads())

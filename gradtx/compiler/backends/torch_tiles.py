@@ -27,6 +27,7 @@ SLICE = 1 << 18  # Elements. On the CPU the intermediates then stay in cache.
 # An accelerator pays for each launch instead. Its intermediates may take 4 bytes for each parameter, as those of
 # torch's AdamW do, within these bounds.
 _BYTES_EACH, _LEAST_BYTES, _MOST_BYTES = 4, 96 << 20, 1 << 30
+_OFFLOADED_BYTES = 64 << 20  # Such a device is short of memory.
 _MOST_PADDING = 1 / 8  # Of a full stack.
 
 
@@ -157,7 +158,8 @@ class TileRunner:
         each += sum(node.dtype.itemsize for node in body.loads if node.shared_by)
         each += 3 * sum(node.is_packed for node in body.loads)
         each += sum(node.dtype.itemsize for node in computed if isinstance(node, BlockReduce))
-        return min(max(room, _LEAST_BYTES), _MOST_BYTES) // max(1, each)
+        is_offloaded = any(member.offloaded_from for member in members)
+        return (_OFFLOADED_BYTES if is_offloaded else min(max(room, _LEAST_BYTES), _MOST_BYTES)) // max(1, each)
 
     def _read_gates(self, body: Body, members: list[int], flags: Callable[[Node], list[bool]]) -> dict[Node, bool]:
         """Those on which the members agree. Only the side that such a gate selects is computed."""

@@ -50,7 +50,7 @@ def print_kernel(kernel: Kernel) -> Printed:
     """A function's parameter list and body, without its name."""
     printer = _Printer()
     lines = printer.tiles(kernel) if isinstance(kernel, TileKernel) else printer.scalars(kernel)
-    printer.printed.source = "\n".join(["(const i64* args, i64 count, i64 threads) {", *lines, "}"])
+    printer.printed.source = "\n".join(["(const i64* args, i64 first, i64 end, i64 threads) {", *lines, "}"])
     return printer.printed
 
 
@@ -91,8 +91,8 @@ class _Printer:
                 "}",
             ]
         return [
-            "#pragma omp parallel for num_threads(threads) schedule(dynamic, count / 512 + 1) if(threads > 1)",
-            "for (i64 tile = 0; tile < count; tile++) {",
+            "#pragma omp parallel for num_threads(threads) schedule(dynamic, (end - first) / 512 + 1) if(threads > 1)",
+            "for (i64 tile = first; tile < end; tile++) {",
             f"const i64 t = {self._array(Table('tile_member', family), 'int')}[tile];",
             f"const i64 index = tile - {own('tile_first')}, zero = 0, group = {own('group')};",
             *(f"const i64 n{axis} = {own('extent', axis)};" for axis in loop.axes),

@@ -29,6 +29,7 @@ class Family:
     # Axes that no node has, with the size that all members give them.
     unrolled: dict[int, int] = field(default_factory=dict)
     has_ragged_rows: bool = False  # A block may end early, with its row, so the members do not count as vectors.
+    offloaded_from: torch.device | None = None  # Where the gradients are, if the kernels run on the host instead.
 
     @property
     def has_blocks(self) -> bool:
@@ -43,6 +44,10 @@ class StepGraph:
     shared_width: int  # How many follow those: for the rules that run once, and the inputs.
     writes: list[Store] = field(default_factory=list)
     all_reduces: list[Call] = field(default_factory=list)
+
+    @property
+    def offloaded(self) -> list[int]:
+        return [index for index, family in enumerate(self.families) if family.offloaded_from]
 
     def nodes(self) -> list[Node]:
         """Those that the step needs, arguments first."""

@@ -1,4 +1,4 @@
-"""Sorts the members that go through torch into buckets of equal tensors, and gives each member a rank to compute it."""
+"""Sorts into buckets the members that go through torch, each with a rank to compute it, and those that are offloaded."""
 
 import math
 from collections import defaultdict
@@ -10,6 +10,7 @@ from gradtx.compiler.ir.nodes import SHARED, Call
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.core.axes import Axes
 from gradtx.core.devices import traits
+from gradtx.tensors import staging
 from gradtx.tensors.parameters import TrackedParam
 from gradtx.tensors.rank_groups import RankGroup
 
@@ -51,6 +52,20 @@ def buckets_of(step: StepGraph, calls: list[Call], replicas: dist.ProcessGroup |
     _choose_owners([each[1:] for each in sorted(sized, key=lambda each: -each[1])])
     shared = [Bucket(SHARED, [0], RankGroup(()), [0])] * any(call.family == SHARED for call in calls)
     return [*shared, *(bucket for _, _, bucket in sized)]
+
+
+def staged_buckets(step: StepGraph, family: int) -> list[Bucket]:
+    """Each bucket's gradients fit into one pinned buffer, or it has one member. All ranks must make the same."""
+    buckets: list[Bucket] = []
+    used = 0
+    for position, member in enumerate(step.members_of(family)):
+        size = staging.room_for(math.prod(member.param.shape), member.grad_dtype)
+        if not buckets or used + size > staging.BUFFER_BYTES:
+            buckets.append(Bucket(family, [], RankGroup(()), []))
+            used = 0
+        buckets[-1].members.append(position)
+        used += size
+    return buckets
 
 
 def _choose_owners(costed: list[tuple[int, Bucket]]) -> None:

@@ -5,7 +5,7 @@ element-wise values it needs, so nothing tensor-sized is kept between rounds. Pa
 after every call and every other read of them, which is why a step that raises has changed nothing.
 
 The exception is a rule that allows it. The rounds from its call to the writes are then streamed: they run for one
-bucket of members after another.
+bucket of members after another. The writes of offloaded members are streamed too, as `offloading.py` describes.
 """
 
 from collections import defaultdict
@@ -35,8 +35,9 @@ from gradtx.compiler.ir.nodes import (
 from gradtx.compiler.ir.operations import Op
 from gradtx.compiler.ir.step import StepGraph
 from gradtx.compiler.planning.bodies import Body, Write, body_of
-from gradtx.compiler.planning.buckets import Bucket, buckets_of
+from gradtx.compiler.planning.buckets import Bucket, buckets_of, staged_buckets
 from gradtx.compiler.planning.conditions import conditions_of_calls
+from gradtx.compiler.planning.offloading import can_run_on_device, needs_transfers
 from gradtx.core.axes import Axes
 
 # The scalars of up to so many families take one launch. More get a kernel each, so that equal ones are built once.
@@ -90,6 +91,7 @@ class Round:
     calls: list[Call] = field(default_factory=list)
     is_streamed: bool = False
     is_writing: bool = False
+    on_device: list[TileKernel] = field(default_factory=list)  # Under offload. They run after the others.
 
     @property
     def calls_a_rule(self) -> bool:
@@ -105,11 +107,20 @@ class Plan:
     without_gradient: Callable[[Node], Node]
     conditions: dict[Call, tuple[Node, ...]]  # A call is left out where one of these is false.
     buckets: list[Bucket]
-    late: set[Node]  # The streamed calls, and all that comes of them.
+    late: set[Node]  # The streamed calls and reductions, and all that comes of them.
+    staged: set[int]  # The offloaded families whose gradients pass through the host a bucket at a time.
 
     @cached_property
     def streamed_families(self) -> set[int]:
-        return {node.family for node in self.late if isinstance(node, Call) and node.stage}
+        return self.staged | _families_with_calls(self.late)
+
+    def on(self, device: torch.device) -> "Plan":
+        """The part of an offloaded step that a device takes."""
+        rounds = []
+        for each in self.rounds:
+            own = [kernel for kernel in each.on_device if self.step.families[kernel.family].offloaded_from == device]
+            rounds.append(Round(list(own), [node for kernel in own for node, _ in kernel.body.reductions]))
+        return Plan(self.step, rounds, [], self.needed_when_absent, self.without_gradient, {}, [], set(), set())
 
     def bucket_of(self, work: Kernel | Reduction, member: int) -> Bucket | None:
         """The bucket with which a kernel or a fold runs for this member, unless it runs for all members at once."""
@@ -143,6 +154,10 @@ def bodies(kernel: Kernel) -> list[Body]:
     return [kernel.body, kernel.absent] if isinstance(kernel, TileKernel) else list(kernel.bodies.values())
 
 
+def _families_with_calls(nodes: Iterable[Node]) -> set[int]:
+    return {node.family for node in nodes if isinstance(node, Call) and node.stage}
+
+
 def plan(step: StepGraph, replicas: dist.ProcessGroup | None = None) -> Plan:
     """`replicas` are ranks that hold the same plain tensors, and share the work of calls."""
     return _Planner(step).plan(replicas)
@@ -163,14 +178,14 @@ class _Planner:
             self.without_gradient(node)
         self.needed = self._needed_when_absent()
         self.conditions = conditions_of_calls(self.nodes)
-        self.late = self._late()
+        self.late = self._late(self._reductions_by_bucket()) or self._late(set())
         self.levels, self.write_level = self._levels()
         # Keyed by (level, whether it writes parameters or state, family, axes).
         self.work: dict[tuple[int, bool, int, Axes], _Work] = defaultdict(_Work)
         self.intermediates: dict[Node, int] = {}
 
     def plan(self, replicas: dist.ProcessGroup | None) -> Plan:
-        first_streamed = min((self.levels[node] for node in self.late), default=self.write_level + 1)
+        first_streamed = min([self.write_level, *(self.levels[node] - isinstance(node, Reduce) for node in self.late)])
         rounds = [
             Round(is_streamed=first_streamed <= level <= self.write_level, is_writing=level == self.write_level)
             for level in range(max(self.write_level, *self.levels.values()) + 1)
@@ -208,19 +223,65 @@ class _Planner:
         copies = {family: Body([value for _, value in stores], [], stores, []) for family, stores in commit.items()}
         rounds[-1].kernels += _packed(copies)
         rounds = [each for each in rounds if each.kernels or each.calls or each.is_writing]
+        staged = {family for family in self.step.offloaded if self._stage(family, rounds)}
         buckets = buckets_of(self.step, list(self.conditions), replicas)
+        for family in sorted(staged - _families_with_calls(self.conditions)):
+            buckets += staged_buckets(self.step, family)
+        for each in () if staged or _families_with_calls(self.late) else rounds:
+            each.is_streamed = False
         return Plan(
-            self.step, rounds, opaque_stores, self.needed, self.without_gradient, self.conditions, buckets, self.late
+            self.step,
+            rounds,
+            opaque_stores,
+            self.needed,
+            self.without_gradient,
+            self.conditions,
+            buckets,
+            self.late,
+            staged,
         )
+
+    def _stage(self, family: int, rounds: list[Round]) -> bool:
+        """Hand the family's early kernels to its device, if that leaves none of its gradients needed on the host."""
+        kernels = [(each, kernel) for each in rounds for kernel in each.kernels]
+        scalars = [own.bodies[family] for _, own in kernels if isinstance(own, ScalarKernel) and family in own.bodies]
+        early = [
+            (each, kernel)
+            for each, kernel in kernels
+            if isinstance(kernel, TileKernel) and kernel.family == family and not each.is_streamed
+            if needs_transfers([kernel.body])
+        ]
+        if needs_transfers(scalars) or family in _families_with_calls(self.conditions.keys() - self.late):
+            return False
+        if not all(can_run_on_device(kernel.body, self.step.families[family]) for _, kernel in early):
+            return False
+        for each, kernel in early:
+            each.kernels.remove(kernel)
+            each.on_device.append(kernel)
+        return True
+
+    def _reductions_by_bucket(self) -> set[Node]:
+        """Those of offloaded members that need the host's state, and that only each member's own step waits for."""
+        if not self.step.offloaded:
+            return set()
+        needed = reachable([node for node in self.step.writes if not isinstance(node.target, Metric)], self._inputs)
+        barriers = [node for node in needed if node.family == SHARED or (isinstance(node, Call) and not node.in_buckets)]
+        return {
+            node
+            for node in set(needed).difference(reachable(barriers, self._inputs))
+            if isinstance(node, Reduce) and (family := self.step.families[node.family]).offloaded_from
+            if not can_run_on_device(body_of([], [node], node.domain), family)
+        }
 
     def _inputs(self, node: Node) -> tuple[Node, ...]:
         return node.args + self.conditions.get(node, ()) if isinstance(node, Call) else node.args
 
-    def _late(self) -> set[Node]:
+    def _late(self, reductions: set[Node]) -> set[Node]:
         """Nothing, if some bucket would have to wait for all the others, or a rule might fail after a write."""
         late: set[Node] = set()
         for node in self.nodes:
-            if (isinstance(node, Call) and node.in_buckets) or not late.isdisjoint(self._inputs(node)):
+            is_by_bucket = node in reductions or (isinstance(node, Call) and node.in_buckets)
+            if is_by_bucket or not late.isdisjoint(self._inputs(node)):
                 late.add(node)
         calls = [node for node in late if isinstance(node, Call) and node.stage]
         writes = [node for node in self.step.writes if not isinstance(node.target, Metric)]

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,9 +15,16 @@ from gradtx.compiler.planning.planner import Kernel, Plan, Round, TileKernel
 from gradtx.compiler.runtime.tiling import Share, Tiling, loop_extents
 from gradtx.compiler.runtime.workspace import Geometry, Workspace
 
-Launch: TypeAlias = Callable[[], object]
+Launch: TypeAlias = Callable[..., object]  # It needs no argument.
 # For each kernel, and for the fold that ends each round. What is streamed has them for each bucket.
 Launches: TypeAlias = dict[tuple[Kernel | Round, Bucket | None], list[Launch]]
+
+
+class TileRun(NamedTuple):
+    """Each so many of a member's tiles, in order, cover so many of its elements, in order."""
+
+    tiles: int
+    elements: int
 
 
 class BackendError(RuntimeError):
@@ -31,6 +38,10 @@ class Backend(ABC):
 
     @abstractmethod
     def launches(self, workspace: Workspace) -> Launches: ...
+
+    def tile_run(self, kernel: TileKernel, size: Extents) -> TileRun | None:
+        """If there is one, the launch for one member of this size also takes a first tile and the one past the last."""
+        return None
 
     def source(self) -> str:
         """The text of the kernels."""

@@ -54,7 +54,7 @@ def explain(calls: TorchCalls, backend: Backend, launches: int, collectives: int
         f"{len(plan.step.members)} tensors, {elements:,} elements, {launches} kernels a step"
     )
     total = f"Moves {_bytes(moved)} a step: {moved / 4 / max(1, elements):.2f} words of 4 bytes for each element"
-    notes = [*_collectives(calls, collectives), *_buckets(calls)]
+    notes = [*_collectives(calls, collectives), *_buckets(calls), *_offloading(plan)]
     notes += [f"Slower than it could be, because {backend.shortcoming}"] * bool(backend.shortcoming)
     return "\n".join([head, *lines, total, *notes, *_fallbacks(plan, copied)])
 
@@ -85,6 +85,19 @@ def _buckets(calls: TorchCalls) -> list[str]:
         traits += [f"one tensor at a time, because of: {reason}" for reason in reasons[:1]]
         lines.append(f"Buckets of {stage}: {'; '.join(traits)}")
     return lines
+
+
+def _offloading(plan: Plan) -> list[str]:
+    step = plan.step
+    if not step.offloaded:
+        return []
+    count = sum(len(step.families[family].members) for family in step.offloaded)
+    buckets = sum(each.family in plan.staged for each in plan.buckets)
+    passes = sum(bool(each.on_device) for each in plan.rounds)
+    lines = [f"Offloaded: {count} tensors; buckets of gradients: {buckets}; passes on the device before them: {passes}"]
+    waiting = [each for family in step.offloaded if family not in plan.staged for each in step.members_of(family)]
+    size = sum(math.prod(each.param.local_shape) * each.grad_dtype.itemsize for each in waiting)
+    return lines + [f"The host holds {_bytes(size)} of gradients for the whole step"] * bool(waiting)
 
 
 def _fallbacks(plan: Plan, copied: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Puts a plan's launches, collectives and calls in the order in which a step makes them."""
 
 import itertools
+import math
 from functools import partial
 from typing import TypeAlias
 
@@ -10,18 +11,24 @@ from torch import Tensor
 
 from gradtx.compiler.ir.nodes import SHARED, Call, Reduce, Stored
 from gradtx.compiler.planning.buckets import Bucket
-from gradtx.compiler.planning.planner import Kernel, Round, ScalarKernel, bodies
-from gradtx.compiler.runtime.backend import Backend, Launch
+from gradtx.compiler.planning.offloading import needs_transfers
+from gradtx.compiler.planning.planner import Kernel, Round, ScalarKernel, TileKernel, bodies
+from gradtx.compiler.runtime.backend import Backend, Launch, TileRun
+from gradtx.compiler.runtime.offloading import Fetch, Traffic
+from gradtx.compiler.runtime.tiling import loop_extents
 from gradtx.compiler.runtime.torch_calls import TorchCalls
+from gradtx.tensors import staging
 from gradtx.tensors.collectives import Collectives
 
-Action: TypeAlias = Launch | Call  # At a call the step pauses, to join its totals with others.
+# At a call the step pauses, to join its totals with others. A number stands for the devices' part of that round.
+Action: TypeAlias = Launch | Call | int
 
 
 class LaunchOrder:
     """The actions that only read, and then those from the first write on."""
 
-    def __init__(self, calls: TorchCalls, backend: Backend, collectives: Collectives) -> None:
+    def __init__(self, calls: TorchCalls, backend: Backend, collectives: Collectives, traffic: Traffic) -> None:
+        self._backend, self._traffic = backend, traffic
         self._calls, self._launches, self._collectives = calls, backend.launches(calls.workspace), collectives
         self._workspace, self._plan = calls.workspace, calls.plan
         # After new tensors have been bound.
@@ -37,10 +44,18 @@ class LaunchOrder:
         self.launch_count = self.all_reduce_count = 0
         self._whole = [each for each in self._plan.buckets if each.family not in self._plan.streamed_families]
         streamed = [each for each in self._plan.rounds if each.is_streamed]
+        waiting = [
+            Fetch(traffic, family, list(range(len(self._members[family]))))
+            for family in self._plan.step.offloaded
+            if family not in self._plan.staged
+        ]
+        self.reading += waiting
         for each in self._plan.rounds:
             if streamed and each is streamed[0]:
                 self._stream(streamed)
             self._round(each)
+        self.writing += [partial(traffic.finish, each) for each in waiting]
+        self.fetches = [each for each in (*self.reading, *self.writing) if isinstance(each, Fetch)]
 
     def _round(self, each: Round) -> None:
         """All of it, or what streaming has left of it."""
@@ -50,6 +65,7 @@ class LaunchOrder:
         self._allocate(each, buckets)
         for kernel in each.kernels:
             self._launch(kernel, None)
+        self._actions += [self._plan.rounds.index(each)] * bool(each.on_device)
         self._fold(each, None)
         for call in each.calls:
             if not call.stage:
@@ -78,7 +94,8 @@ class LaunchOrder:
     def _bucket(self, rounds: list[Round], bucket: Bucket) -> tuple[list[Action], list[Action], list[Action]]:
         """Its actions up to the first wait for other ranks, those up to its writes, and the rest."""
         parts: tuple[list[Action], list[Action], list[Action]] = [], [], []
-        self._actions = parts[0]
+        has_calls = any(call.family == bucket.family for each in rounds for call in each.calls)
+        self._actions = parts[not has_calls]
         for each in rounds:
             if each.is_writing:
                 self._actions = parts[2]
@@ -86,7 +103,7 @@ class LaunchOrder:
             for kernel in each.kernels:
                 if not isinstance(kernel, ScalarKernel):
                     self._launch(kernel, bucket)
-                elif _only_prepares(kernel) and self._follows_a_call(kernel, bucket.family):
+                elif _only_prepares(kernel) and self._is_late(kernel, bucket.family):
                     self._launch(kernel, None)
             self._fold(each, bucket)
             for call in (call for call in each.calls if call.family == bucket.family):
@@ -94,9 +111,29 @@ class LaunchOrder:
                 self._actions = parts[1]
                 self._actions += [partial(self._calls.finish, call, bucket), *self._resend]
         self._actions += [partial(self._calls.write_opaque, bucket), partial(self._calls.free, bucket)]
+        if bucket.family in self._plan.staged:
+            fetch = Fetch(self._traffic, bucket.family, bucket.members, may_borrow=not has_calls)
+            fetch.launch = None if has_calls else self._launch_to_cut(rounds, bucket)
+            if fetch.launch:
+                parts[2][parts[2].index(fetch.launch[0])] = fetch
+            else:
+                parts[not has_calls].insert(0, fetch)
+            parts[2].append(partial(self._traffic.finish, fetch))
         return parts
 
-    def _follows_a_call(self, kernel: ScalarKernel, family: int) -> bool:
+    def _launch_to_cut(self, rounds: list[Round], bucket: Bucket) -> tuple[Launch, TileRun] | None:
+        """A member that is too large for a buffer is stepped in pieces, if one pass that writes is all that it takes."""
+        tiles = [(each, kernel) for each in rounds for kernel in each.kernels if isinstance(kernel, TileKernel)]
+        own = [pair for pair in tiles if pair[1].family == bucket.family and needs_transfers(bodies(pair[1]))]
+        if len(bucket.members) > 1 or len(own) != 1 or not own[0][0].is_writing:
+            return None
+        kernel, member = own[0][1], bucket.members[0]
+        (size,) = loop_extents(kernel, [self._workspace.extents[bucket.family][member]])
+        room = staging.BUFFER_BYTES // self._members[bucket.family][member].grad_dtype.itemsize
+        run = self._backend.tile_run(kernel, size) if math.prod(size) > room else None
+        return (self._launches[kernel, bucket][0], run) if run and run.elements <= room else None
+
+    def _is_late(self, kernel: ScalarKernel, family: int) -> bool:
         return family in kernel.bodies and not self._plan.late.isdisjoint(kernel.bodies[family].loads)
 
     def _allocate(self, each: Round, buckets: list[Bucket]) -> None:

@@ -88,9 +88,13 @@ class Operands:
 
     def copy_back(self, tensors: StepTensors, copies: list[tuple[Node, int, Tensor]]) -> None:
         for node, member, copy in copies:
-            always = self._is_always_written.get(node)
-            if always or (always is not None and self.workspace.has_gradient(node.family, member)):
+            if self.is_written(node, member):
                 self._find(tensors, node, self.spec(node, member)).copy_(copy)
+
+    def is_written(self, node: Node, member: int) -> bool:
+        """In this step, unless a gate holds it."""
+        always = self._is_always_written.get(node)
+        return always or (always is not None and self.workspace.has_gradient(node.family, member))
 
     def release(self) -> None:
         self.workspace.release(self._externals)

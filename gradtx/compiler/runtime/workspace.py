@@ -81,6 +81,8 @@ class Workspace:
             *(call.args for call in plan.calls),
             *plan.conditions.values(),
         ]
+        on_device = (body for each in plan.rounds for kernel in each.on_device for body in bodies(kernel))
+        touched += [[node for node in body.loads if not node.axes] for body in on_device]
         touched += [[arg for store in plan.opaque_stores for arg in store]]
         self.nodes = _without_opaque([node.whole for nodes in touched for node in nodes])
 
@@ -154,9 +156,9 @@ class Workspace:
         """Fill the sections in `given` from these positions of `addresses`."""
         torch.index_select(addresses, 0, sources, out=self._host_given)
 
-    def redirect(self, node: Node, member: int, tensor: Tensor) -> None:
-        """Put another tensor in one member's place."""
-        self._host[self._spans[node].start + member] = address(tensor)
+    def redirect(self, node: Node, member: int, tensor: Tensor, first: int = 0) -> None:
+        """Put another tensor in one member's place. It may hold only a run of the elements, from `first` on."""
+        self._host[self._spans[node].start + member] = address(tensor) - first * tensor.itemsize
         if node in self.tensors:
             self.tensors[node][member] = tensor
 

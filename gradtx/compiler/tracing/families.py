@@ -46,9 +46,10 @@ def parameter_families(members: list[TrackedParam]) -> list[Family]:
         # An `init` that reads the name may give equal parameters entries of different shapes, which no batch can hold.
         known = layouts.setdefault((key, member.param.shape), {})
         variant = known.setdefault(tuple(tensor.shape for tensor, _ in member.slots.values()), len(known))
-        if (key, is_ragged, variant) not in families:
-            families[key, is_ragged, variant] = Family(*key, has_ragged_rows=is_ragged)
-        families[key, is_ragged, variant].members.append(position)
+        source = None if member.offloaded_from == member.param.device else member.offloaded_from
+        if (kind := (key, is_ragged, variant, source)) not in families:
+            families[kind] = Family(*key, has_ragged_rows=is_ragged, offloaded_from=source)
+        families[kind].members.append(position)
     return list(families.values())
 
 
@@ -115,7 +116,7 @@ def _signature(family: Family, nodes: list[Node], totalled: list[Node]) -> objec
         return tuple(node if node.family == SHARED else positions.get(node) for node in some)
 
     return (
-        (family.dtype, family.grad_dtype, family.is_flat or family.sizes),
+        (family.dtype, family.grad_dtype, family.is_flat or family.sizes, family.offloaded_from),
         tuple((spec.dtype, of_dims(spec.dims)) for _, spec in family.slots),
         tuple((type(node), node.dtype, of_axes(node.axes), of_nodes(node.args), details(node)) for node in nodes),
         of_nodes(totalled),

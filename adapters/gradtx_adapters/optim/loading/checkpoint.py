@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gradtx.core.codecs import Codec
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     param: Tensor
     kept: dict[str, KeptEntry]
     needless: set[str]  # Keys that an earlier release kept for it, to no purpose.
+    device: torch.device  # Of its state.
 
     @property
     def shards(self) -> Shards | None:

@@ -12,22 +12,22 @@ from gradtx.core.entries import EntrySpec
 from gradtx.tensors.sharding import is_dtensor
 from gradtx_adapters.optim.entries import fitted
 from gradtx_adapters.optim.groups import Group
+from gradtx_adapters.optim.loading.checkpoint import Target
 from gradtx_adapters.optim.loading.mismatches import LoadReport
 
 
 class LoadedEntry(NamedTuple):
     tensor: Tensor
     spec: EntrySpec
-    name: str  # The parameter's.
-    param: Tensor
+    target: Target
     strides: tuple[int, ...]  # Those of the initial entry, so that a resumed run rounds as an unbroken one.
 
     def copy(self) -> Tensor:
-        source, param = self.tensor.detach(), self.param
+        source, (name, _, param, *_, device) = self.tensor.detach(), self.target
         if not is_dtensor(source) and not is_dtensor(param):
-            fresh = torch.empty_strided(source.shape, self.strides, dtype=self.spec.dtype, device=param.device)
+            fresh = torch.empty_strided(source.shape, self.strides, dtype=self.spec.dtype, device=device)
             return fresh.copy_(source)
-        return fitted(source, self.spec, self.name, param, param.device).clone(memory_format=torch.contiguous_format)
+        return fitted(source, self.spec, name, param, device).clone(memory_format=torch.contiguous_format)
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Loaded:
 
 
 def _is_held(current: object, saved: LoadedEntry) -> bool:
-    return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.param.device)
+    return current is saved.tensor or (isinstance(current, Tensor) and current.device == saved.target.device)
 
 
 def _copied(value: Any, param: Tensor) -> Any:

@@ -44,7 +44,7 @@ class Converter:
 
     def _loaded(self, key: str, tensor: Tensor) -> LoadedEntry:
         own = self._target.kept[key]
-        return LoadedEntry(tensor, own.spec, self._target.name, self._target.param, own.strides)
+        return LoadedEntry(tensor, own.spec, self._target, own.strides)
 
     def _train_weights(self) -> dict[str, LoadedEntry]:
         name, param, weights = self._target.name, self._target.param, self._saved.train_weights
@@ -59,7 +59,7 @@ class Converter:
             EntrySpec(param.dtype, full_dims(param.ndim)),
             torch.empty_like(local(param), device="meta").stride(),
         )
-        return {TRAIN_WEIGHTS: LoadedEntry(weights.to(param.dtype), spec, name, param, strides)}
+        return {TRAIN_WEIGHTS: LoadedEntry(weights.to(param.dtype), spec, self._target, strides)}
 
     def _stored(self, key: str, saved: SavedEntry) -> Entries | None:
         """By key: an entry and its extras. None if it does not fit."""
@@ -110,7 +110,7 @@ class Converter:
 
     def _as_other_remainder(self, placed: PlacedStage, old: str, new: str, value: Tensor) -> Tensor:
         remainders, shards = {each.entry: each for each in placed.stage.remainders}, self._target.shards
-        weights, part = (own_part(each, shards).to(self._target.param.device) for each in (self._weights, value))
+        weights, part = (own_part(each, shards).to(self._target.device) for each in (self._weights, value))
         part = remainders[new].write(remainders[old].read(part, weights, weights.dtype), weights, weights.dtype)
         return shards.join(part) if shards else part
 

@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy as is_uninitialized
 from gradtx.core.messages import brief
 from gradtx.core.placing import PERIOD_COUNT
 from gradtx.core.resolving import ResolvedChain
-from gradtx.core.transform import home_device
 from gradtx_adapters.optim import clocks
 from gradtx_adapters.optim import groups as param_groups
 from gradtx_adapters.optim.entries import EntryMaker
@@ -60,7 +59,7 @@ class Loader:
         for target, saved in states:
             self._read_state(target, saved)
         self._note_unused({source.key for match in matches for source in match.sources if source})
-        loaded.shared = read_shared(checkpoint, home_device(param_groups.parameters(groups)), self._judged)
+        loaded.shared = read_shared(checkpoint, self._maker.home(param_groups.parameters(groups)), self._judged)
         self._check_nothing_lost()
         for target, saved in states:
             self._set_clocks(target, saved)
@@ -81,10 +80,8 @@ class Loader:
         return targets
 
     def _target(self, name: str, group: Group, param: Tensor) -> Target:
-        route = param_groups.route_of(self._resolved, group)
-        return Target(
-            name, route, param, self._maker.kept(name, route, param), self._maker.needless_keys(name, route, param)
-        )
+        own, maker = (name, param_groups.route_of(self._resolved, group), param), self._maker
+        return Target(*own, maker.kept(*own), maker.needless_keys(*own), maker.device_of(param))
 
     def _read_groups(self, matches: list[Match]) -> None:
         checkpoint, groups, taken = self._checkpoint, self._groups, self._loaded.groups
@@ -171,7 +168,7 @@ class Loader:
             if counter in saved.stages and all(each in entries for each in keys):
                 value = count if clock is None else count.clamp(max=int(clock.tensor))
                 own = target.kept[key]
-                entries[key] = LoadedEntry(value, own.spec, target.name, target.param, own.strides)
+                entries[key] = LoadedEntry(value, own.spec, target, own.strides)
                 self._loaded.state[target.param] = entries
 
     def _note_unused(self, used: set[Any]) -> None:

@@ -5,9 +5,9 @@ extern "C" int has_threads() { return 0; }
 #endif
 
 // Each job is a FoldJob.
-extern "C" void fold(const i64* jobs, i64 count, i64 threads) {
-    #pragma omp parallel for num_threads(threads) schedule(dynamic, count / 64 + 1) if(threads > 1)
-    for (i64 i = 0; i < count; i++) {
+extern "C" void fold(const i64* jobs, i64 first, i64 end, i64 threads) {
+    #pragma omp parallel for num_threads(threads) schedule(dynamic, (end - first) / 64 + 1) if(threads > 1)
+    for (i64 i = first; i < end; i++) {
         const i64 *job = jobs + 7 * i, depth = job[2], inner = job[3], is_max = job[6];
         for (i64 j = job[4], width; j < job[5]; j += width) {
             const double* partials = (const double*)job[0] + (j / inner * depth * inner + j % inner);
