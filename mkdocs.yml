@@ -45,6 +45,7 @@ nav:
       - recipes/least-memory.md
       - recipes/muon-fsdp2.md
       - recipes/find-spike.md
+      - recipes/qk-clip.md
       - recipes/laprop.md
       - recipes/sweep.md
   - Guides:

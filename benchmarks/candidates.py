@@ -13,6 +13,7 @@ from torch import Tensor
 import gradtx as gx
 from benchmarks.sharded import model_over
 from benchmarks.streaming import streaming_step
+from gradtx.tensors.staging import BUFFER_BYTES
 
 LR = 3e-4
 BASELINE, FULL_STACK, STREAM = "torch fused AdamW + clip", "gradtx full stack", "loop that only streams the bytes"
@@ -26,6 +27,12 @@ LOW_BITS = (
     "gradtx clip + 8-bit AdamW, float32 weights",
     "bitsandbytes AdamW8bit + clip, made for GPUs",
     "torchao AdamW8bit + clip, made for GPUs",
+)
+FOUR_BITS = tuple(name.replace("8-bit", "4-bit") for name in LOW_BITS[:3])
+OFFLOADED = (
+    "gradtx offloaded 8-bit AdamW",
+    "gradtx offloaded 8-bit AdamW, stochastic_round",
+    "gradtx offloaded 4-bit AdamW",
 )
 SPARSE = "torch SparseAdam", "gradtx mask + AdamW", "gradtx clip + mask + AdamW", "gradtx mask + 8-bit AdamW"
 PURE = (
@@ -72,6 +79,24 @@ def ours(tx: gx.Transform, dtype: torch.dtype = torch.float32, compile: bool = T
         if dtype != torch.float32:
             params = [param.detach().to(dtype).requires_grad_() for param in params]
         return _stepping(gx.Optimizer(params, tx, compile=compile), params[0].device, _fresh(params, grads))
+
+    return build
+
+
+def _offloaded(tx: gx.Transform) -> "Builder":
+    """With bf16 weights. With no accelerator it is the host's part: the kernels, and the copy into a pinned buffer."""
+
+    def build(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+        params = [param.detach().bfloat16().requires_grad_() for param in params]
+        opt, buffer = gx.Optimizer(params, tx, compile=True, offload=True), torch.empty(BUFFER_BYTES // 2).bfloat16()
+        pieces = [each for param in params if param.is_cpu for each in param.detach().view(-1).split(len(buffer))]
+
+        def step() -> None:
+            opt.step()
+            for piece in pieces:
+                buffer[: len(piece)].copy_(piece)
+
+        return Candidate(step, _fresh(params, grads))
 
     return build
 
@@ -253,7 +278,7 @@ def _stream(params: list[Tensor], grads: list[Tensor]) -> Candidate:
 
 Builder = Callable[[list[Tensor], list[Tensor]], Candidate]
 
-_INT8_ADAMW = gx.adamw(LR, state_dtype=torch.int8)
+_INT8_ADAMW, _INT4_ADAMW = (gx.adamw(LR, state_dtype=each) for each in (torch.int8, torch.int4))  # type: ignore[attr-defined]
 _MASKED_ADAMW = gx.chain(gx.mask_zero_grads(), gx.adamw(LR))
 CANDIDATES: dict[str, Builder] = {
     BASELINE: peer(lambda params: torch.optim.AdamW(params, LR, fused=True)),
@@ -288,6 +313,12 @@ CANDIDATES: dict[str, Builder] = {
     LOW_BITS[2]: ours(_clipped(_INT8_ADAMW)),
     LOW_BITS[3]: peer(bitsandbytes_adamw),
     LOW_BITS[4]: peer(_torchao),
+    FOUR_BITS[0]: ours(_clipped(_INT4_ADAMW), torch.bfloat16),
+    FOUR_BITS[1]: ours(gx.chain(_clipped(_INT4_ADAMW), gx.stochastic_round()), torch.bfloat16),
+    FOUR_BITS[2]: ours(_clipped(_INT4_ADAMW)),
+    OFFLOADED[0]: _offloaded(_INT8_ADAMW),
+    OFFLOADED[1]: _offloaded(gx.chain(_INT8_ADAMW, gx.stochastic_round())),
+    OFFLOADED[2]: _offloaded(_INT4_ADAMW),
     SPARSE[0]: _on_some_rows(peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
     SPARSE[1]: _on_some_rows(ours(_MASKED_ADAMW)),
     SPARSE[2]: _on_some_rows(ours(_clipped(_MASKED_ADAMW))),

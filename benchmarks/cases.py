@@ -7,12 +7,15 @@ from benchmarks.candidates import (
     ADAFACTORS,
     BASELINE,
     CANDIDATES,
+    FOUR_BITS,
     FULL_STACK,
     HOSTS,
     LOW_BITS,
     MUONS,
     NO_COMPILER,
+    OFFLOADED,
     PURE,
+    SLOW_PEERS,
     SOAPS,
     SPARSE,
     STREAM,
@@ -28,7 +31,7 @@ class Case(NamedTuple):
 
 
 _FEW, _FACTORED = [BASELINE, FULL_STACK, STREAM], [BASELINE, *ADAFACTORS]
-_ELSEWHERE = *HOSTS, *MUONS, *SOAPS, *LOW_BITS, *SPARSE, *PURE[1:6], NO_COMPILER
+_ELSEWHERE = *HOSTS, *MUONS, *SOAPS, *LOW_BITS, *FOUR_BITS, *OFFLOADED, *SPARSE, *PURE[1:6], NO_COMPILER
 _RAGGED = random.Random(0)
 
 CASES = {
@@ -38,7 +41,10 @@ CASES = {
     "pure-small": Case(
         "1,000 tensors of 4,096, by the pure call and eagerly", [(4096,)] * 1000, [*PURE[:5], NO_COMPILER], 7
     ),
-    "int8": Case("GPT-2 small, with 8-bit state", gpt2_small(), [BASELINE, *LOW_BITS], 11),
+    "int8": Case("GPT-2 small, with 8-bit and 4-bit state", gpt2_small(), [BASELINE, *LOW_BITS, *FOUR_BITS], 11),
+    "offload": Case(
+        "GPT-2 small, offloaded", gpt2_small(), ["torch fused AdamW, no clip", SLOW_PEERS[2], *OFFLOADED], 11
+    ),
     "sparse": Case("256 rows of a table of 1,000,000 x 64", [(1_000_000, 64)], list(SPARSE), 101),
     "1000x4k": Case("1,000 tensors of 4,096", [(4096,)] * 1000, _FEW, 41),
     "ragged": Case("1,000 ragged tensors", [(_RAGGED.randrange(1, 8192),) for _ in range(1000)], _FEW, 41),

@@ -32,6 +32,12 @@ SETUPS: dict[str, tuple[torch.dtype, Callable[[Params], Any]]] = {
         torch.bfloat16,
         lambda params: gx.Optimizer(params, _STOCHASTIC, in_backward=True),
     ),
+    "gradtx, int4, stochastic_round, in backward": (
+        torch.bfloat16,
+        lambda params: gx.Optimizer(
+            params, gx.chain(gx.adamw(LR), gx.stochastic_round()), state_dtype="int4", in_backward=True
+        ),
+    ),
 }
 
 

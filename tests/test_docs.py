@@ -99,7 +99,8 @@ def test_reference_has_every_public_name():
     listed |= {f"gradtx_adapters.{name}" for name in re.findall(r"`(\w+)`", page.partition("## Adapters")[2])}
     modules = gx, gx.schedules, gradtx.testing, gradtx_adapters
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
-    assert public - listed == {"gradtx.Optimizer", "gradtx.schedules"}  # The first is that of gradtx_adapters.
+    from_adapters = {f"gradtx.{name}" for name in gradtx_adapters.__all__}
+    assert public - listed - from_adapters == {"gradtx.schedules"}
 
 
 def test_every_transform_has_an_example_and_every_optimizer_its_formula_and_paper():

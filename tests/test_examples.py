@@ -32,7 +32,7 @@ def shown(name):
     return re.search(r'```text title="Output"\n(.*?)```', text, re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("name", ["find_spike", "laprop", "sweep"])
+@pytest.mark.parametrize("name", ["find_spike", "laprop", "qk_clip", "sweep"])
 def test_example_prints_what_its_page_shows(run, name):
     assert pages.shows(shown(name), printed := run(name)), printed
 

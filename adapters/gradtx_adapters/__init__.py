@@ -38,8 +38,8 @@ from gradtx_adapters.catalogue import (
 )
 from gradtx_adapters.class_making import optimizer_class
 from gradtx_adapters.classes import Adafactor, AdamW, Lion, MuonWithAdamW, SkipStepAdamW, SkipStepLion, StableAdamW
-from gradtx_adapters.optim.loading.mismatches import LoadReport
 from gradtx_adapters.estimating import MemoryEstimate, estimate_memory
+from gradtx_adapters.optim.loading.mismatches import LoadReport
 from gradtx_adapters.optim.optimizer import Optimizer
 from gradtx_adapters.optim.skips import Skip
 
@@ -67,13 +67,12 @@ __all__ = [
     "Kron",
     "Lion",
     "LoadReport",
+    "MemoryEstimate",
     "Muon",
     "MuonWithAdamW",
     "NAdam",
     "NorMuon",
-    "MemoryEstimate",
     "Optimizer",
-    "estimate_memory",
     "Prodigy",
     "RAdam",
     "RAdamScheduleFree",
@@ -90,5 +89,6 @@ __all__ = [
     "Sophia",
     "StableAdamW",
     "Yogi",
+    "estimate_memory",
     "optimizer_class",
 ]

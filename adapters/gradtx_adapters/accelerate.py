@@ -44,8 +44,8 @@ def attach(
     inner = require(optimizer)
     if inner is optimizer:
         raise TypeError("attach takes the optimizer that accelerator.prepare returned, not the one that it was given.")
-    if engine := getattr(accelerator.deepspeed_engine_wrapped, "engine", None):  # It steps inside `backward`.
-        Attachment.of(engine, prefix, patience).logs["accelerate"] = log_every, accelerator.log
+    if wrapped := getattr(accelerator, "deepspeed_engine_wrapped", None):  # It steps inside `backward`.
+        Attachment.of(wrapped.engine, prefix, patience).logs["accelerate"] = log_every, accelerator.log
         return inner
     glue = Glue(inner, accelerator.unwrap_model(model).named_parameters(), prefix, patience)
     glue.check_accumulation(accelerator.gradient_accumulation_steps)

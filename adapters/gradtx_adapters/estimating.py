@@ -77,10 +77,11 @@ def estimate_memory(
         raise ValueError("The model has no parameter to train.")
     tx = tx if isinstance(tx, Transform) else from_config(tx, model=model)
     weights = sum(map(_bytes, (*model.parameters(), *model.buffers())))
-    given = {"state_dtype": state_dtype, "kahan": kahan, "in_backward": in_backward, "offload": offload}
+    given: dict[str, Any] = {"state_dtype": state_dtype, "kahan": kahan, "in_backward": in_backward, "offload": offload}
     rows = {"As given": _estimate(weights, trained, tx, given)}
-    narrow = [{"state_dtype": each} for each in ("bfloat16", "int8", "int4")]
-    for changes in (*narrow, {"in_backward": True}, {"offload": True}, {**narrow[2], "in_backward": True, "offload": True}):
+    narrow: list[dict[str, Any]] = [{"state_dtype": each} for each in ("bfloat16", "int8", "int4")]
+    moving: list[dict[str, Any]] = [{"in_backward": True}, {"offload": True}]
+    for changes in (*narrow, *moving, narrow[-1] | moving[0] | moving[1]):
         try:
             estimate = _estimate(weights, trained, tx, given | changes)
         except ValueError:
@@ -107,7 +108,9 @@ def _estimate(weights: int, trained: dict[str, Any], tx: Transform, options: dic
         try:
             state += tracker.maker.state_bytes(name, route, trained[name])
         except (RuntimeError, NotImplementedError) as error:
-            raise RuntimeError(f"The state of {name!r} cannot be estimated, since an init needs real values.") from error
+            raise RuntimeError(
+                f"The state of {name!r} cannot be estimated, since an init needs real values."
+            ) from error
     parts = [local(param) for param in trained.values()]
     dense = sum(each.numel() * each.itemsize for each in parts)
     gradients = _largest_portion(parts) if options["in_backward"] else dense

@@ -28,7 +28,7 @@ def per_tensor(
             value that an earlier stage offers, or else an input of the step, such as `loss`. The keyword `random_key`
             gets a key for `normal` and `uniform`, which depends on the hyperparameter `seed` if there is one.
         init: `(param) -> state`, a dict of tensors.
-        min_state_bits: For entries that lose too much in 8 or 16 bits, the number of bits that they need, 16 or 32,
+        min_state_bits: For entries that lose too much in few bits, the number of bits that they need, 8, 16 or 32,
             such as `{"slow": 16}`. It is stored that wide under any `state_dtype` or codec. The test kit's law
             `narrow_state` finds the entries that need it.
         **hyperparameters: Defaults. Numbers reach the rule as 0-dim tensors and can change on any step. Any

@@ -20,6 +20,7 @@ from gradtx.torch_internals import let_vmap_view_bits
 BlockFunction: TypeAlias = Callable[[Entries, Entries], tuple[Tensor, Entries]]
 
 PACKED = torch.uint8  # The dtype of two 4-bit codes.
+FOUR_BITS: torch.dtype = torch.int4  # type: ignore[attr-defined]  # What users call them. torch's stubs lack it.
 
 let_vmap_view_bits()
 

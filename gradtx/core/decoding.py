@@ -4,6 +4,7 @@ Each codec's function runs as a rule of its own. So no other rule sees codes, an
 a rule that it cannot fuse.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -56,7 +57,8 @@ class DecodedEntries:
             keywords = {"codec": codec, "entry": name, "salt": salt, "dtype": self._dtype}
             state, tensors = self._stored_form(name) | count, (value, value)
             has_blocks = bool(coding.specs[name].block)
-            new = self._invoke(Invocation(self._stage, _encode, value.device, state, tensors, keywords, has_blocks))
+            rule = _encode if coding.specs[name].dims is not None else _encode_opaque
+            new = self._invoke(Invocation(self._stage, rule, value.device, state, tensors, keywords, has_blocks))
             for is_open, mask in self._gates[name]:
                 masks = self._masks(name, codec, mask)
                 for key, entry in (new.state | {key: each + 1 for key, each in count.items()}).items():
@@ -71,7 +73,11 @@ class DecodedEntries:
         if (codec := self._coding.codec_of(name)) is None:
             return self._stored[name]
         like = torch.empty_like(param, dtype=self._dtype)  # Only its shape and its dtype count.
-        state, spec, keywords = self._stored_form(name), self._coding.specs[name], dict[str, Any](codec=codec, entry=name)
+        state, spec, keywords = (
+            self._stored_form(name),
+            self._coding.specs[name],
+            dict[str, Any](codec=codec, entry=name),
+        )
         rule = _decode if spec.dims is not None else _decode_opaque
         if rule is _decode_opaque:
             keywords["shape_of"] = self._coding.shape_in_subspace
@@ -119,6 +125,9 @@ def _encode(
     """`grad` is the value."""
     codes, extras = encoded_elements(codec, grad.to(dtype), state.get(NOISE_COUNT), salt)
     return Output(state={entry: codes} | {extra_name(entry, extra): each for extra, each in extras.items()})
+
+
+_encode_opaque = dataclasses.replace(_encode, in_buckets=True)
 
 
 def _is_any_open(vectors: Entries, scalars: Entries) -> tuple[Tensor, Entries]:

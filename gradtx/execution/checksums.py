@@ -41,7 +41,8 @@ class Checksums:
 
     def __init__(self, tensors: Sequence[Tensor], may_compile: bool) -> None:
         self._device = device = tensors[0].device
-        specs = (TensorSpec(at, each.dtype, *[(each.numel(),)] * 2, (1,), device) for at, each in enumerate(tensors))
+        shapes = [(each.numel(),) for each in tensors]
+        specs = (TensorSpec(at, tensors[at].dtype, shape, shape, (1,), device) for at, shape in enumerate(shapes))
         members = [
             TrackedParam(str(spec.position), (), 0, spec, spec.dtype, {}, None, offloaded_from=device) for spec in specs
         ]
@@ -60,7 +61,9 @@ class Checksums:
     def __call__(self, tensors: Sequence[Tensor]) -> Callable[[], list[float]]:
         """The function waits for the results."""
         flat = [
-            each.as_strided((each.numel(),), (1,)) if is_dense(each.shape, each.stride()) else each.flatten().contiguous()
+            each.as_strided((each.numel(),), (1,))
+            if is_dense(each.shape, each.stride())
+            else each.flatten().contiguous()
             for each in tensors
         ]
         count = len(flat)

@@ -19,14 +19,15 @@ from gradtx.tensors import staging
 from gradtx.tensors.memory import address, contiguous_strides, plain
 from gradtx.tensors.parameters import OnDevice, ParameterSet, StepTensors, TrackedParam
 
+Checksum = tuple[Callable[[], list[float]], int]  # A function that gives several, and a position among them.
+
 
 class HostCopies:
     """Of one optimizer's parameters, by name."""
 
     def __init__(self) -> None:
         self.weights: dict[str, Tensor] = {}
-        # Each is a function that gives several checksums, and a position among them.
-        self.checksums: dict[str, tuple[Callable[[], list[float]], int]] = {}
+        self.checksums: dict[str, Checksum] = {}
         self.pool: staging.Pool | None = None
         self._parameters: ParameterSet | None = None
 
@@ -137,8 +138,8 @@ class Offloader:
         self._pool.download(pieces, lambda position: copies.weights[stale[position]])
         copies.checksums |= now
 
-    def _measured(self, weights: dict[int, Tensor]) -> dict[str, tuple[Callable[[], list[float]], int]]:
-        found = {}
+    def _measured(self, weights: dict[int, Tensor]) -> dict[str, Checksum]:
+        found: dict[str, Checksum] = {}
         for members, checksums in self._checksums:
             read = checksums([weights[each.param.position] for each in members])
             found |= {each.name: (read, at) for at, each in enumerate(members)}
@@ -150,7 +151,7 @@ class Offloader:
         """A device with no float64 can take none, so its weights come down at every step."""
         by_device = defaultdict(list)
         for member in members:
-            if has_float64(member.param.device) and math.prod(member.param.local_shape):
+            if has_float64(member.param.device) and 0 not in member.param.local_shape:
                 by_device[member.param.device].append(member)
         return [
             (own, Checksums([weights[each.param.position] for each in own], self._may_compile))

@@ -53,7 +53,8 @@ class PureStepper:
             flat_grads = [_dense(grad) for grad in structure.flatten_up_to(grads)]
         except ValueError:
             raise NotFused from None
-        scalars = [each for own in (*chosen.values(), optree.tree_leaves(given)) for each in own]
+        leaves_given: list[Any] = optree.tree_leaves(given)  # type: ignore[arg-type]
+        scalars = [each for own in (*chosen.values(), leaves_given) for each in own]
         tensors = (*leaves, *entries, *flat_grads, *scalars)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
             raise NotFused("an argument requires grad. Call it under torch.no_grad(), unless you differentiate it")

@@ -83,12 +83,12 @@ class SparseRows:
                 grads[position], addresses[parameters.gradient_position(member)] = dense, address(dense)
             if room := self._rooms.get(position):
                 padded = torch.nn.functional.pad(rows, (0, room.capacity - len(rows)))
-                inputs = {operand.tensor.position for operand in inputs_among(member.slots).values()}
+                only_read = {operand.tensor.position for operand in inputs_among(member.slots).values()}
                 for spec, dim in _by_row(member):
                     whole, at = written[spec.position], spec.position
                     written[at] = whole.index_select(dim, padded).contiguous()
                     addresses[at] = address(written[at])
-                    copies += [(whole, dim, rows, written[at])] * (grad is not None and at not in inputs)
+                    copies += [(whole, dim, rows, written[at])] * (grad is not None and at not in only_read)
                 positions += [_positions(padded, member.param.shape)] if room.needs_positions else []
 
         misfits = tensors.odd_strides.union(tensors.sparse)

@@ -73,7 +73,9 @@ class _Buffer:
     def views(self, parcel: Parcel) -> list[Tensor]:
         sizes = [room_for(stop - start, tensor.dtype) for tensor, start, stop, _ in parcel]
         parts = self.memory[: sum(sizes)].split(sizes)
-        return [part.view(each.tensor.dtype)[: each.stop - each.start] for part, each in zip(parts, parcel, strict=True)]
+        return [
+            part.view(each.tensor.dtype)[: each.stop - each.start] for part, each in zip(parts, parcel, strict=True)
+        ]
 
 
 class Pool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import gradtx as gx
 from gradtx.core.axes import STAND_IN_SIZES
+from gradtx.core.blocks import FOUR_BITS
 from gradtx.core.tree import Flattened, PyTree
 from gradtx.testing.example import Example, copy_of, map_tensors
 from gradtx.testing.long_run import SMALLEST, long_run
@@ -126,7 +127,7 @@ def narrow_state(tx: gx.Transform, example: Example) -> None:
             got, expected = (getattr(sizes[each], measure) for each in (dtype, torch.float32))
             # Where a run ends up may cancel to nothing in float32.
             slack = sizes[torch.float32].largest * (measure == "distance")
-            if dtype == torch.int4:
+            if dtype == FOUR_BITS:
                 holds = kind == SMALLEST or got <= _FOUR_BIT_LIMITS[measure] * expected + slack
             else:
                 holds = max(got, expected) <= _NARROW_STATE_LIMITS[measure] * min(got, expected) + slack

@@ -77,8 +77,9 @@ def long_run(tx: gx.Transform, example: Example) -> Iterator[Finding]:
             (name, dtype): _Summary() for name in sources for dtype in chains
         }
         for step in range(step, step + length):  # noqa: B020 (it counts on through the stretches)
-            grads = dict.fromkeys(weights) | {name: next(source) for name, source in sources.items()}
-            squares = {name: grads[name].square() for name in sources} if like_params else {}
+            drawn = {name: next(source) for name, source in sources.items()}
+            grads = dict.fromkeys(weights) | drawn
+            squares = {name: grad.square() for name, grad in drawn.items()} if like_params else {}
             moves, inputs = {}, step_inputs(tx, step) | dict.fromkeys(like_params, squares)
             for dtype, chain in chains.items():
                 with warnings.catch_warnings():

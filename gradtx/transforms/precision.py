@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from gradtx.core import Entries, Output, Stage, Transform, each_tensor, factory, map_stages, per_tensor
+from gradtx.core.blocks import FOUR_BITS
 from gradtx.core.codecs import first_count, rounding_noise
 from gradtx.core.messages import brief
 from gradtx.core.stages import Remainder
 from gradtx.transforms.formats import BFLOAT16, INT4, INT8, INT8_FRACTION, is_large, to_bfloat16
 
-CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8, torch.int4: INT4}
+CODECS = {torch.bfloat16: BFLOAT16, torch.int8: INT8, FOUR_BITS: INT4}
 TIMES_ROUNDED = "times_rounded"
 _EXPONENT = 0x7F800000  # Of a float32.
 _LEAST_EXPONENT = -100  # Nearer to zero, bfloat16's gaps are denormal: slow, and with no reciprocal.

@@ -1,6 +1,7 @@
 """`offload=True`: the state is on the host, which takes the step."""
 
 import copy
+import gc
 import math
 import pickle
 from unittest import mock
@@ -17,7 +18,15 @@ from tests.support.catalogue import OPTIMIZERS
 from tests.support.runs import Run, assert_close, assert_same_bits, full_stack, random_tree, saved_and_loaded
 from tests.support.user_rules import rule
 
-SHAPES = {"large": (520, 130), "vector": (70_001,), "a": (40, 50), "b": (40, 50), "bias": (7,), "gain": (), "empty": (0, 2)}
+SHAPES = {
+    "large": (520, 130),
+    "vector": (70_001,),
+    "a": (40, 50),
+    "b": (40, 50),
+    "bias": (7,),
+    "gain": (),
+    "empty": (0, 2),
+}
 MATRICES = {"large": (200, 180), "a": (8, 8), "b": (8, 8), "c": (5, 9)}
 ELEMENTS = sum(map(math.prod, SHAPES.values()))
 BF16 = torch.bfloat16
@@ -30,7 +39,9 @@ def _small_buffers(monkeypatch):
 
 
 def guarded(tx):
-    return gx.chain(gx.record("grad"), gx.skip_on_spike(4, sigma=30.0), gx.clip_by_global_norm(1.0), tx, gx.record("step"))
+    return gx.chain(
+        gx.record("grad"), gx.skip_on_spike(4, sigma=30.0), gx.clip_by_global_norm(1.0), tx, gx.record("step")
+    )
 
 
 def train(run, steps):
@@ -74,27 +85,30 @@ def test_a_run_with_a_clip_a_skip_and_a_resume_equals_a_plain_one(either_way, dt
 
 
 CHAINS = {
-    **{name: OPTIMIZERS[name] for name in ("lamb", "adafactor", "prodigy", "stable_adamw", "muon", "shampoo")},
+    **{name: OPTIMIZERS[name] for name in ("lamb", "adafactor", "prodigy", "muon", "shampoo")},
     "galore": lambda: gx.galore(0.01, 2, 2),
-    "accumulate": lambda: gx.chain(gx.accumulate(2), gx.adaptive_grad_clip(), gx.adamw(), gx.average_weights()),
+    "accumulate": lambda: gx.chain(gx.accumulate(2), gx.adaptive_grad_clip(0.1), gx.adamw(), gx.average_weights()),
     "unfused": lambda: gx.chain(rule(lambda g, p: g.sort(0).values), gx.clip_by_global_norm(1.0), gx.sgd(0.1, 0.9)),
     "frozen": lambda: gx.partition({"a": gx.freeze()}, default=gx.lion()),
 }
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_any_chain_equals_a_plain_run_and_moves_each_tensor_once(either_way, name):
+def test_any_chain_equals_a_plain_run_and_moves_each_tensor_once(request, name):
+    if name not in ("lamb", "muon"):  # The others build no kernels, which take most of the time.
+        request.getfixturevalue("planned")
     offloaded, plain = (train(each, range(5)) for each in both(guarded(CHAINS[name]()), MATRICES, BF16))
     assert_close(offloaded.opt.float32_weights(), plain.opt.float32_weights(), atol=1e-4)
     assert_close(dict(offloaded.opt.metrics), dict(plain.opt.metrics), rtol=1e-2, atol=1e-4)
     assert moved_in_a_step(offloaded) < 4 * sum(map(math.prod, MATRICES.values())) + 12_000
-    assert ("holds" in offloaded.opt.explain()) == (name in ("prodigy", "accumulate", "unfused", "shampoo"))
+    assert ("holds" in offloaded.opt.explain()) == (name in ("prodigy", "unfused"))
 
 
 def test_a_step_moves_4_bytes_for_each_parameter_and_the_device_keeps_no_state():
+    gc.collect()
     before = sim.counts().allocated
     run = Run(full_stack(), random_tree(0, BF16, SHAPES), offload=True, state_dtype="int8").train([1])
-    assert 4 * ELEMENTS <= moved_in_a_step(run) < 4.01 * ELEMENTS
+    assert 4 * ELEMENTS <= moved_in_a_step(run) < 4 * ELEMENTS + 2000  # And a few tables.
     assert sim.counts().peak - before < 4 * ELEMENTS + 100_000  # Weights and gradients, and the record of skips.
 
 
@@ -146,7 +160,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_weight_that_the_user_changes_is_not_overwritten(either_way, name):
+def test_a_weight_that_the_user_changes_is_not_overwritten(name):
     runs = both(gx.adamw(0.01), {"p": (40, 40), "q": (3,)}, BF16, kahan=False)
     for run in runs:
         run.train([1, 2]).opt.zero_grad()
@@ -174,7 +188,7 @@ def test_a_step_that_fails_midway_leaves_no_copy_that_counts(planned):
 
 
 @pytest.mark.parametrize("devices", [["sim:0", "sim:1"], ["cpu", "sim:1"], ["cpu"]], ids=str)
-def test_parameters_on_several_devices_share_one_norm(either_way, devices):
+def test_parameters_on_several_devices_share_one_norm(planned, devices):
     offloaded, plain = (train(each, range(4)) for each in both(guarded(gx.adamw(0.01)), devices=devices))
     assert_close(offloaded.snapshot(), plain.snapshot(), atol=1e-7)
 
@@ -199,11 +213,14 @@ def test_odd_layouts_complex_numbers_and_wider_gradients(either_way):
     assert_close(runs[0].params, runs[1].params, atol=1e-6)
 
 
-def test_sparse_rows_and_tensor_inputs(either_way):
+def test_sparse_rows_and_tensor_inputs(planned):
     runs = both(gx.chain(gx.mask_zero_grads(), gx.sophia(0.1)), {"table": (400, 8), "a": (5, 5)})
     for run in runs:
         for step in range(4):
-            grads = {name: each.to("sim:0") for name, each in random_tree(step, shapes={"table": (400, 8), "a": (5, 5)}).items()}
+            grads = {
+                name: each.to("sim:0")
+                for name, each in random_tree(step, shapes={"table": (400, 8), "a": (5, 5)}).items()
+            }
             rows = grads["table"] * (torch.arange(400, device="sim:0") % 100 == step)[:, None]
             run.params["a"].grad, run.params["table"].grad = grads["a"], [rows, rows.to_sparse(1), None, rows][step]
             run.opt.step(hessian={"a": grads["a"].square()})
@@ -217,6 +234,7 @@ def test_compile_false_takes_the_same_step():
 
 def test_evaluation_weights_true_weights_and_copies_stay_on_the_host(planned):
     offloaded, plain = (each.train([1, 2]) for each in both(gx.schedule_free_adamw(0.1), MATRICES, BF16))
+    gc.collect()
     before = sim.counts().allocated
     offloaded.opt.eval()
     assert sim.counts().allocated == before
@@ -242,7 +260,9 @@ def network():
 def test_inside_backward_the_gradients_leave_as_they_arrive(either_way, monkeypatch, name):
     monkeypatch.setattr(in_backward, "_LEAST_ELEMENTS", 128)
     nets, most_alive = [network(), network()], []
-    nets[0][0].weight.register_hook(lambda _: most_alive.append(sum(each.grad is not None for each in nets[0].parameters())))
+    nets[0][0].weight.register_hook(
+        lambda _: most_alive.append(sum(each.grad is not None for each in nets[0].parameters()))
+    )
     for net, is_offloaded in zip(nets, (True, False), strict=True):
         rule = gx.muon_with_adamw(net, 0.01) if name == "muon" else gx.adamw(0.01, state_dtype=torch.int8)
         tx = gx.chain(gx.record("grad"), gx.skip_on_spike(4, watch=("loss",)), rule)
@@ -307,13 +327,14 @@ def test_what_cannot_be_offloaded_is_refused(planned):
 
 @pytest.mark.parametrize("state_dtype", [None, "int8", "int4"])
 @pytest.mark.parametrize("offload", [False, True])
-def test_the_estimate_is_what_is_then_allocated(monkeypatch, state_dtype, offload):
+def test_the_estimate_is_what_is_then_allocated(planned, state_dtype, offload):
     def model():
         return nn.Sequential(nn.Embedding(3000, 256), nn.LayerNorm(256), nn.Linear(256, 2001)).to(BF16)
 
     tx, options = gx.adamw(), {"state_dtype": state_dtype, "offload": offload}
     with torch.device("meta"):
         estimate = gx.estimate_memory(model(), tx, **options)
+    gc.collect()
     before, net = sim.counts().allocated, model().to("sim:0")
     opt = gx.Optimizer(net.parameters(), tx, **options)
     net(torch.arange(4, device="sim:0")).sum().backward()

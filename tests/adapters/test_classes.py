@@ -52,7 +52,10 @@ def test_class_takes_text_and_steps_as_its_factory(name):
     got = trained(net, opt)
     assert "compile is False" in opt.explain()
     assert type(pickle.loads(pickle.dumps(opt))) is kind
-    assert name == "Prodigy" or kind(model() if "With" in name else model().parameters(), lr=0.1, in_backward="true", **more)._in_backward
+    assert (
+        name == "Prodigy"
+        or kind(model() if "With" in name else model().parameters(), lr=0.1, in_backward="true", **more)._in_backward
+    )
     if factory := FACTORIES.get(kind.__name__.lower()):
         other = model()
         expected = gx.Optimizer(other.parameters(), factory(1e-2, state_dtype=torch.int8), compile=False)

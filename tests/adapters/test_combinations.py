@@ -25,6 +25,7 @@ CODECS = {
     "none": lambda tx: tx,
     "bfloat16": lambda tx: gx.with_state_dtype(tx, torch.bfloat16),
     "int8": lambda tx: gx.with_state_dtype(tx, torch.int8),
+    "int4": lambda tx: gx.with_state_dtype(tx, torch.int4),
     "users": in_scaled_int16,
     "users_blocks": lambda tx: in_absmax_blocks(tx, torch.float8_e5m2),
 }

@@ -240,7 +240,10 @@ if __name__ == "__main__":
     FlexInnerAttention.Config.build_attention_metadata = lambda *_, **__: None
     # gloo cannot multiply while it sums, not even by 1.
     divide = FSDPModule.set_gradient_divide_factor
-    FSDPModule.set_gradient_divide_factor = lambda self, by: (divide(self, by), self.set_force_sum_reduction_for_comms(True))
+    FSDPModule.set_gradient_divide_factor = lambda self, by: (
+        divide(self, by),
+        self.set_force_sum_reduction_for_comms(True),
+    )
     if torch.__version__ < "2.15":
         bridge_to_torch_2_14()
     launching.serve(find, *sys.argv[1:])

@@ -10,11 +10,12 @@ import gradtx as gx
 from gradtx.compiler.backends import torch_tiles
 from gradtx.core.blocks import packed, unpacked
 from gradtx.transforms.formats import INT4
-from tests.core.test_block_codecs import compile, copying  # noqa: F401 (a fixture with every back end)
+from tests.core import test_block_codecs
 from tests.support.runs import Run, assert_close, assert_same_bits, random_tree, saved_and_loaded
 
 SHAPES = {"even": (32, 128), "odd": (61, 77), "conv": (160, 3, 3, 3), "small": (5, 3)}
 SMALL = {"even": (3, 64), "odd": (5, 3, 15), "vector": (71,), "shorter": (69,), "one": (1,), "empty": (0, 3)}
+compile, copying = test_block_codecs.compile, test_block_codecs.copying  # That fixture has every back end.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
@@ -60,7 +61,9 @@ def test_sums_along_any_axis_read_packed_codes(compile):
     tx = gx.per_tensor("sums", update, lambda param: {"last": 0 * param})
     tx = gx.map_stages(tx, lambda stage: stage.replace(codec=whole_numbers()))
     codes = codes_for(1)["odd"]
-    assert_close(Run(tx, 0 * codes, compile).step(codes).step(codes).p, codes.sum(-1, keepdim=True) + 100 * codes.sum(0))
+    assert_close(
+        Run(tx, 0 * codes, compile).step(codes).step(codes).p, codes.sum(-1, keepdim=True) + 100 * codes.sum(0)
+    )
 
 
 def test_adamw_is_fused_and_follows_the_interpreter(compile):

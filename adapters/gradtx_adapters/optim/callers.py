@@ -16,7 +16,7 @@ from gradtx.torch_internals import has_scaled
 class Flattening(NamedTuple):
     """How DeepSpeed steps its flat copies of the param groups."""
 
-    count: int  # Of flat tensors.
+    tensors: int
     is_sharded: bool
 
 
@@ -67,7 +67,9 @@ def is_being_prepared() -> bool:
 
 def is_moved_by_lightning() -> bool:
     """Whether Lightning is about to move all the state that it finds to the device, as it does before training."""
-    return any(_frames_of("lightning.fabric.utilities.optimizer")) or any(_frames_of("lightning_fabric.utilities.optimizer"))
+    return any(_frames_of("lightning.fabric.utilities.optimizer")) or any(
+        _frames_of("lightning_fabric.utilities.optimizer")
+    )
 
 
 def is_for_distributed_checkpoint() -> bool:

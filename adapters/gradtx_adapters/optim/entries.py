@@ -128,9 +128,7 @@ class EntryMaker:
         every, device = self.kept(name, route, param), self.device_of(param)
         kept = {key: own for key, own in every.items() if not is_with_owner(state, key, own, param)}
         for key in every.keys() - kept.keys():
-            state[key] = _writable(
-                state[key].to(device if to_device else state[key].device, every[key].spec.dtype)
-            )
+            state[key] = _writable(state[key].to(device if to_device else state[key].device, every[key].spec.dtype))
         for key, own in kept.items():
             state[key] = as_entry(state[key], own)
             _check(

@@ -59,10 +59,10 @@ class PartialViews:
         if (flattening := deepspeed_flattening()) is None or flattening == self._accepted:
             return
         self.check_flat()
-        is_partial = len(param_groups.parameters(groups)) < flattening.count
+        is_partial = len(param_groups.parameters(groups)) < flattening.tensors
         if is_partial and (stages := self._joining_stages() or ", ".join(self._resolved.inputs)):
             raise ValueError(
-                f"DeepSpeed calls step() {flattening.count} times a step, each for a part of the parameters, but "
+                f"DeepSpeed calls step() {flattening.tensors} times a step, each for a part of the parameters, but "
                 f"{shortened(stages)} must span a whole step. {_ATTACH}"
             )
         if flattening.is_sharded and self._lacks_shard_group:

@@ -105,7 +105,7 @@ class Ranks:
             if member.shards and is_dtensor(tensor) and tensor.device_mesh == member.shards.mesh:
                 continue
             own = member.shards.mesh.get_all_groups() if member.shards else [dist.group.WORLD] * is_replicated
-            groups = tuple(dict.fromkeys([*own, *filter(None, [self.replica_group])]))
+            groups: tuple[Any, ...] = tuple(dict.fromkeys([*own, *filter(None, [self.replica_group])]))
             combined[member.name] = as_real(moved(whole(tensor), member.param.device))
             alike[groups, member.param.device, working_dtype(combined[member.name].dtype)].append(member.name)
         for (groups, _, dtype), names in alike.items():

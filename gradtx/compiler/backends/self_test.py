@@ -124,6 +124,7 @@ def _randomize(workspace: Workspace, kernel: Kernel, gates: dict[Node, bool], se
                 values = values < (0.8 if node.axes else 0.0 if member == 2 else 1.0)
             elif node.is_packed:
                 values = (256 * values).int()
+                values[..., -1:] &= 15  # The code that fills up an odd row is zero.
             elif isinstance(node.whole, Parameter | Gradient):
                 values = values - 0.5
             else:

@@ -41,7 +41,9 @@ def expression(node: Node, args: str | None = None) -> str:
             return f"{node.op}({args})"
         case kinds.InSlot():
             kind = "state" if isinstance(node, kinds.StateEntry) else "slot"
-            return f"{kind} {node.name!r}" + f", for each {'block of ' * node.is_per_block}{node.shared_by}" * bool(node.block)
+            return f"{kind} {node.name!r}" + f", for each {'block of ' * node.is_per_block}{node.shared_by}" * bool(
+                node.block
+            )
         case kinds.BlockReduce():
             return f"{'sum' if node.is_sum else 'max'}({args}) over blocks of {node.size}"
         case kinds.GivenScalar():

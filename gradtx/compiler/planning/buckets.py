@@ -1,4 +1,4 @@
-"""Sorts into buckets the members that go through torch, each with a rank to compute it, and those that are offloaded."""
+"""Sorts into buckets the members that are offloaded, and those that go through torch, each with a rank for it."""
 
 import math
 from collections import defaultdict

@@ -214,9 +214,9 @@ class _Planner:
                     self.work[self.write_level, True, node.family, node.axes].stores.append((target, value))
                 else:
                     # Scalars are read by many threads, so they change last, in a kernel that only copies.
-                    staged = node.graph.spread(value, node.family, ())
-                    self._keep([staged], len(rounds) - 1)
-                    commit[node.family].append((target, staged))
+                    kept = node.graph.spread(value, node.family, ())
+                    self._keep([kept], len(rounds) - 1)
+                    commit[node.family].append((target, kept))
         self._keep_smaller_operands()
         for level, each in enumerate(rounds):
             each.kernels = self._kernels(level)
@@ -265,7 +265,9 @@ class _Planner:
         if not self.step.offloaded:
             return set()
         needed = reachable([node for node in self.step.writes if not isinstance(node.target, Metric)], self._inputs)
-        barriers = [node for node in needed if node.family == SHARED or (isinstance(node, Call) and not node.in_buckets)]
+        barriers = [
+            node for node in needed if node.family == SHARED or (isinstance(node, Call) and not node.in_buckets)
+        ]
         return {
             node
             for node in set(needed).difference(reachable(barriers, self._inputs))

@@ -122,7 +122,7 @@ class LaunchOrder:
         return parts
 
     def _launch_to_cut(self, rounds: list[Round], bucket: Bucket) -> tuple[Launch, TileRun] | None:
-        """A member that is too large for a buffer is stepped in pieces, if one pass that writes is all that it takes."""
+        """A member that is too large for a buffer is stepped in pieces, if it takes only one pass, which writes."""
         tiles = [(each, kernel) for each in rounds for kernel in each.kernels if isinstance(kernel, TileKernel)]
         own = [pair for pair in tiles if pair[1].family == bucket.family and needs_transfers(bodies(pair[1]))]
         if len(bucket.members) > 1 or len(own) != 1 or not own[0][0].is_writing:

@@ -18,11 +18,12 @@ class Measurer:
         self.plan, self._workspace = plan, Workspace(plan, geometry, device)
         self._launches = backend.launches(self._workspace)
         self._externals = [node for node in self._workspace.nodes if isinstance(node, External)]
+        computed = [node for kernel in plan.kernels for body in bodies(kernel) for node, _ in body.computed]
         # Sums over one whole tensor do not depend on where its elements lie.
         self._is_in_any_order = {
             node: plan.step.families[node.family].is_flat
             and [each for each in self._externals if each.family == node.family] == [node]
-            and not any(isinstance(each, Index) for kernel in plan.kernels for each, _ in kernel.body.computed)
+            and not any(isinstance(each, Index) for each in computed)
             for node in self._externals
         }
 
@@ -47,7 +48,7 @@ class Measurer:
 
     def _bind(self, host: Workspace, tensors: OnDevice) -> None:
         own, step = self._workspace, self.plan.step
-        for family in {SHARED, *(kernel.family for kernel in self.plan.kernels)}:  # type: ignore[union-attr]
+        for family in (SHARED, *step.offloaded):
             own.set_has_gradient(family, [host.has_gradient(family, each) for each in range(len(own.extents[family]))])
         for node in self._externals:
             given = tensors.grads if isinstance(node, Gradient) else tensors.weights
@@ -59,4 +60,6 @@ class Measurer:
     def _laid_out(self, node: External, tensor: Tensor | None) -> Tensor:
         if tensor is None:
             return nowhere(self._workspace.device).view(node.dtype)[:1]
-        return tensor if self._is_in_any_order[node] and is_dense(tensor.shape, tensor.stride()) else tensor.contiguous()
+        return (
+            tensor if self._is_in_any_order[node] and is_dense(tensor.shape, tensor.stride()) else tensor.contiguous()
+        )

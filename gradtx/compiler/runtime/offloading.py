@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -67,7 +68,10 @@ class Traffic:
             held = {piece.key: each for piece, each in zip(parcels[0], next(self._arriving), strict=True)}
         else:
             grads = {piece.key: piece.tensor for parcel in parcels for piece in parcel}
-            held = {key: torch.empty(each.shape, dtype=each.dtype, device=HOST) for key, each in grads.items()}
+            # A staged family's fetch may follow a write, so its error must not say that nothing was changed.
+            is_staged = fetch.family in workspace.plan.staged
+            with nullcontext() if is_staged else staging.host_memory(sum(each.nbytes for each in grads.values())):
+                held = {key: torch.empty(each.shape, dtype=each.dtype, device=HOST) for key, each in grads.items()}
             staging.assemble(parcels, self._arriving, held.__getitem__)
         self._held[fetch] = held
         for member, grad in held.items():

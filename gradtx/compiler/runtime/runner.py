@@ -37,7 +37,13 @@ class Runner:
     """A plan with its kernels and its memory."""
 
     def __init__(
-        self, plan: Plan, geometry: list[Geometry], backend: Backend, parameters: ParameterSet, collectives: Collectives, measurers: list[Measurer]
+        self,
+        plan: Plan,
+        geometry: list[Geometry],
+        backend: Backend,
+        parameters: ParameterSet,
+        collectives: Collectives,
+        measurers: list[Measurer],
     ) -> None:
         self._measurers = measurers
         self.plan, self.backend, self.device = plan, backend, parameters.device

@@ -124,7 +124,9 @@ def low_rank(
                 f"low_rank cannot hold {own.name}, which follows the weights themselves or runs without a gradient. "
                 "Put it before or after low_rank."
             )
-        return dataclasses.replace(own, shape_in_subspace=projected_shape)
+        # Otherwise every matrix's whole update would be kept until the last is done.
+        rules = tuple(dataclasses.replace(rule, in_buckets=rule.per_tensor) for rule in own.rules)
+        return dataclasses.replace(own, rules=rules, shape_in_subspace=projected_shape)
 
     choose, seeds = (decompose, {}) if basis == "svd" else (draw, {"seed": within(seed, "[0, inf)")})
     rules = choose, offer, project_param, dataclasses.replace(project, basis="project")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.axes import full_dims
-from gradtx.core.blocks import shape_of_blocks
+from gradtx.core.blocks import FOUR_BITS, shape_of_blocks
 from gradtx.core.codecs import extra_name, stored_shape
 from gradtx.core.devices import HOST
 from gradtx.core.entries import EntrySpec
@@ -96,8 +96,8 @@ class Converter:
         if saved.codec is None and not tensor.is_floating_point():
             raise refusal(f"{key} of {target.name!r} is {tensor.dtype} in it, but {own.spec.dtype} here")
         if not saved.may_convert:
-            theirs = torch.int4 if saved.codec and saved.codec.packs else tensor.dtype
-            ours = torch.int4 if own.spec.is_packed else own.spec.dtype
+            theirs = FOUR_BITS if saved.codec and saved.codec.packs else tensor.dtype
+            ours = FOUR_BITS if own.spec.is_packed else own.spec.dtype
             self._mismatches.other_dtype(f"{saved.name} of {target.name!r} is {theirs} in it, but {ours} here")
         if saved.codec and saved.codec.packs:
             tensor = unpacked_on_shards(tensor, own.value_shape)

@@ -104,7 +104,9 @@ class CodecRecognizer:
         else:
             # Before the list, only gradtx's own codecs had blocks.
             candidates = [each for each in candidates if self._has_list or not each.block or each in shipped]
-            entry = self._by_layout(entry, [each for each in candidates if each.packs == is_packed], stage, left, key, target)
+            entry = self._by_layout(
+                entry, [each for each in candidates if each.packs == is_packed], stage, left, key, target
+            )
         if entry.codec:
             names = encoded_form(entry.codec, shape, _working(target))[1]
             entry.extras = {extra: left.extra(stage, entry.name, extra, takes=True) for extra in names}
@@ -114,7 +116,9 @@ class CodecRecognizer:
         entry.may_convert &= entry.name == own.name
         return entry
 
-    def _by_list(self, entry: SavedEntry, shape: Shape, listed: list[dict[str, Any]], candidates: list[Codec]) -> SavedEntry:
+    def _by_list(
+        self, entry: SavedEntry, shape: Shape, listed: list[dict[str, Any]], candidates: list[Codec]
+    ) -> SavedEntry:
         tensor = entry.tensor
         found = next((each for each in listed if each["dtype"] == str(tensor.dtype)), listed[0])
         codec = next((each for each in candidates if is_same(found["codec"], fingerprint(each, len(shape)))), None)
