@@ -101,8 +101,10 @@ class Describer:
         if codec and (unknown := self._min_bits.keys() - shapes.keys()):
             self._warn_unless_made(unknown, dtype)
         for name, entry_shape, entry_dtype in outline:
-            is_packed = codec and codec.packs and (entry_shape, entry_dtype) == (stored_shape(codec, shape), PACKED)
-            value_shape = shape if is_packed and not self._is_made_of_bytes(name, shape, dtype) else entry_shape
+            is_packed = (
+                codec and codec.packs and entry_dtype == PACKED and self._is_packed(name, entry_shape, shape, dtype)
+            )
+            value_shape = shape if is_packed else entry_shape
             dims, is_elementwise, made_dtype = self.initial.find(name, value_shape, shape, dtype)
             is_elementwise &= name not in self._unmasked
             is_floating = (made_dtype or entry_dtype).is_floating_point or (not made_dtype and entry_dtype == stored_as)
@@ -131,9 +133,11 @@ class Describer:
         specs |= {name: spec._replace(belongs_to_codec=True) for name, spec in codecs_own.items()}
         return {name: spec._replace(is_optional=self._is_optional) for name, spec in specs.items()}
 
-    def _is_made_of_bytes(self, name: str, shape: Shape, dtype: torch.dtype) -> bool:
+    def _is_packed(self, name: str, entry_shape: Shape, shape: Shape, dtype: torch.dtype) -> bool:
+        """Whether bytes are codes, and not what `init` made. Their shape may be that of one rank's shard."""
         made = (self.initial.made(sizes, dtype).get(name) for sizes in _stand_in_sizes(shape))
-        return any(each and each[1] == PACKED for each in made)
+        found = next(filter(None, made), None)
+        return found[1] != PACKED if found else entry_shape == stored_shape(self._codec, shape)
 
     def _warn_unless_made(self, names: set[str], dtype: torch.dtype) -> None:
         """It is no error, since `init` may make an entry only for some parameters."""

@@ -73,7 +73,7 @@ def mixed(x: Tensor) -> Tensor:
 def normal_from(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """By Box and Muller's method."""
     radius, angle = (_fraction(bits, shift, dtype) for shift in (0, 32))
-    return torch.sqrt(torch.log(1 - radius) * -2) * torch.cos(2 * math.pi * angle)
+    return torch.sqrt(-2 * (1 - radius).log()).mul(torch.cos(2 * math.pi * angle))
 
 
 def _fraction(bits: Tensor, shift: int, dtype: torch.dtype) -> Tensor:

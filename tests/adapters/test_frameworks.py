@@ -545,3 +545,10 @@ def test_llama_factorys_line_attaches_the_chain(monkeypatch):
     monkeypatch.setattr(sys, "argv", command)
     runpy.run_module(command[0], run_name="__main__")
     assert "optim/grad_norm_z_score" in trainers[0].state.log_history[0]
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_lightning_does_not_move_offloaded_state_to_the_device(offload):
+    opt = gx.Optimizer([param := torch.ones(2, requires_grad=True)], gx.adamw(), offload=offload)
+    lightning.fabric.utilities.optimizer._optimizer_to_device(opt, torch.device("meta"))
+    assert opt.state[param]["exp_avg"].is_cpu == offload

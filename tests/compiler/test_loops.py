@@ -93,7 +93,7 @@ def test_other_vectors_agree_with_torch_on_special_values(other_vectors, dtype):
 def test_other_vectors_step_rows_that_end_within_a_vector(other_vectors):
     shapes = {"a": (67, 67), "b": (4200, 9), "c": (3,)}
     params = {name: each.bfloat16() for name, each in random_tree(0, shapes=shapes).items()}
-    tx = gx.lion(state_dtype=torch.int8)
+    tx = gx.chain(gx.with_state_dtype(gx.trace(), torch.int4), gx.lion(state_dtype=torch.int8))
     assert_same_bits(*(Run(tx, params, compile).train(range(3)).snapshot() for compile in (True, False)))
     params = random_tree(0, shapes=shapes)
     assert_close(*(Run(gx.came(), params, compile).train(range(3)).snapshot() for compile in (True, False)))

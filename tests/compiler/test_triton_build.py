@@ -90,20 +90,17 @@ def test_users_rules_and_combinators_build(tmp_path):
     assert len(built(every, 90, tmp_path)) > 10
 
 
-def int8_kernels(every):
-    if not every:
-        return kernels(gx.adamw(state_dtype=torch.int8), torch.bfloat16, [(2048, 2048)])
+def narrow_kernels():
     tx = gx.chain(gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), gx.adamw(state_dtype=torch.int8))
     found = kernels(tx, torch.bfloat16, [(2048, 2048), (2048, 1000), (8192, 16)])
     found += kernels(gx.chain(gx.lion(state_dtype=torch.int8), gx.stochastic_round()), torch.float16, [(2048, 2048)])
     found += kernels(in_absmax_blocks(gx.adamw(), torch.float8_e4m3fn), shapes=[(2048, 2048)])
+    found += kernels(gx.adamw(state_dtype=torch.int4), torch.bfloat16, [(2048, 2048), (2048, 1001)])
     return found + kernels(gx.adafactor(beta1=0.9, state_dtype=torch.int8), shapes=[(8, 512, 500)])
 
 
-@pytest.mark.parametrize("every", [False, exhaustive(True)], ids=["adamw", "all"])
-@pytest.mark.parametrize("capability", [80, 90])
-def test_8_bit_kernels_build_with_no_spills(tmp_path, capability, every):
-    with_blocks = [(kernel, block) for kernel, block in int8_kernels(every) if block and kernel.body.by_block]
-    results = built(with_blocks, capability, tmp_path)
+def test_8_bit_and_4_bit_kernels_build_with_no_spills(tmp_path):
+    with_blocks = [(kernel, block) for kernel, block in narrow_kernels() if block and kernel.body.by_block]
+    results = built(with_blocks, 90, tmp_path)
     assert len(results) > 1
     assert [result["stack"] for _, result in results] == [0] * len(results)

@@ -16,6 +16,7 @@ from gradtx.compiler.planning import buckets
 from gradtx.compiler.runtime import tiling
 from gradtx.compiler.tracing import unrolling
 from gradtx.core.devices import triton_target
+from gradtx.execution.checksums import Checksums
 from tests.support.low_bits import assert_agrees_with_eager
 from tests.support.runs import (
     ALL_STATS,
@@ -122,6 +123,35 @@ def test_matrix_rules_wait_for_the_device_only_when_periodic_work_is_due():
             for _ in range(4):
                 run.opt.step()
         assert run.metric("skipped") == 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("state_dtype", [None, "int4"])
+def test_offloaded_run_follows_a_plain_one(monkeypatch, state_dtype):
+    monkeypatch.delenv("GRADTX_BACKEND")
+    start = on_device(random_tree(0, shapes=SHAPES | {"large": (5000, 2000)}))
+    runs = [Run(full_stack(), start, offload=each, state_dtype=state_dtype).train(range(3)) for each in (True, False)]
+    for run in runs:
+        run.params["large"].data[7].zero_()
+        run.train([3])
+    for name, param in runs[0].params.items():  # A last bit can tip a code.
+        assert (param - runs[1].params[name]).abs().gt(1e-5).float().mean() < 0.01
+
+
+def test_a_checksum_tells_any_change_of_a_tensor():
+    tensors = [torch.randn(9, 31).to(DEVICE, dtype) for dtype in (torch.bfloat16, torch.float32, torch.float64)]
+    checksums = Checksums(tensors, may_compile=True)
+    seen = [checksums(tensors)()]
+    assert checksums([each.clone() for each in tensors])() == seen[0]
+    for change in (
+        lambda x: x[:, 3].neg_(),
+        lambda x: x.copy_(x.flip(0)),
+        lambda x: x[8, 30].mul_(1 + torch.finfo(x.dtype).eps),
+    ):
+        for each in tensors:
+            change(each)
+        seen.append(checksums(tensors)())
+    assert [len(set(own)) for own in zip(*seen, strict=True)] == [4] * 3
 
 
 def test_guards_metrics_and_combinators_match_eager():

@@ -46,9 +46,9 @@ def step_on(net, opt, seeds):
     return whole(opt.float32_weights())
 
 
-def resumed(**options):
+def resumed(folder="int8", **options):
     net, opt = in_8_bits(**options)
-    dcp.load(state := checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER / "int8")
+    dcp.load(state := checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER / folder)
     dcp_state.set_state_dict(net, opt, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return net, opt
 
@@ -83,6 +83,24 @@ def int8_checkpoint_resumes_on_three_ranks():
         assert (got - saved).norm() <= (0.02 if name in ("columns", "long") else 0) * saved.norm()
     for name, weight in step_on(net, opt, range(5, 8)).items():
         assert (weight - end[name]).norm() < 0.05 * (end[name] - start[name]).norm()
+
+
+@scenario(2)
+def int4_on_uneven_shards_follows_one_process_resumes_and_converts():
+    net, opt = in_8_bits(torch.int4)
+    start = step_on(net, opt, range(1, 5))
+    assert [opt.state[net[name]]["exp_avg"].dtype == torch.uint8 for name in SHAPES] == [True] * 4 + [False]
+    alone = Run(opt.tx, random_tree(0, torch.bfloat16, SHAPES), False, replica_group=False).train(range(1, 5))
+    for name in ("rows", "few"):  # Where a shard cuts rows, blocks end elsewhere.
+        assert (start[name] - alone.opt.float32_weights()[name]).abs().gt(1e-4).float().mean() < 0.01
+    dcp.save(checkpoint_state(net, opt), checkpoint_id=ranks.FOLDER / "int4")
+    wide = in_8_bits(None)
+    wide[0].load_state_dict(net.state_dict())
+    wide[1].load_state_dict(opt.state_dict(), convert_dtypes=True)
+    end = step_on(net, opt, [5, 6])
+    assert_same_bits(step_on(*resumed("int4", state_dtype=torch.int4), [5, 6]), end)
+    for name, weight in step_on(*wide, [5, 6]).items():
+        assert (weight - end[name]).norm() < 0.2 * (end[name] - start[name]).norm()
 
 
 @scenario(2)

@@ -23,7 +23,7 @@ template <class T> INLINE void copy_out(T* to, const T* buffer, int count) {
 template <class T> INLINE T* copy_in(T* buffer, const T* from, int count) {
     return (T*)__builtin_memcpy(buffer, from, count * sizeof(T));
 }
-template <class T> INLINE void copy_out(T* to, const T* buffer, int count) { copy_in(to, buffer, count); }
+template <class T> INLINE void copy_out(T* to, const T* buffer, int count) { copy_in<T>(to, buffer, count); }
 #endif
 // For packed codes `count` is that of the codes. The one that fills up an odd row must be zero.
 INLINE pair* copy_in(pair* buffer, const pair* from, int count) { return copy_in<pair>(buffer, from, (count + 1) / 2); }
