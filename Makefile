@@ -10,8 +10,9 @@ demo: $(VENV)/.installed-plot
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-# The two files that it leaves out make their own parameters, on the CPU.
-test-sim: ARGS ?= tests/accelerator tests/adapters $(addprefix --ignore tests/adapters/test_,combinations.py distributed.py)
+# The files that it leaves out make their own parameters, on the CPU, or test what no device affects.
+test-sim: LEFT_OUT := combinations distributed eager estimating interrupts long_run
+test-sim: ARGS ?= tests/accelerator tests/adapters $(LEFT_OUT:%=--ignore tests/adapters/test_%.py)
 test-sim: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadgroup --sim $(ARGS)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.candidates import SLOW_PEERS
-from benchmarks.cases import CASES, SLOW_CASES, Case
+from benchmarks.cases import CASES, NEED_BFLOAT16, SLOW_CASES, Case
 from benchmarks.cold_start import first_steps
-from benchmarks.measuring import Measured, hardware, measure
+from benchmarks.measuring import Measured, hardware, measure, multiplies_bfloat16
 
 
 def table(results: list[Measured]) -> str:
@@ -78,6 +78,9 @@ def main() -> None:
     has_failed = False
     for key in keys:
         case = CASES[key]
+        if key in NEED_BFLOAT16 and args.cases is None and not multiplies_bfloat16():
+            print(f"\n### {case.title}\n\nLeft out: with no bfloat16 instructions, this processor would take hours.")
+            continue
         baseline, *others = (name for name in case.candidates if args.full or name not in SLOW_PEERS)
         names = [baseline, *(name for name in others if re.search(args.only, name))]
         results, left_out = measure_apart(case, names, args.rounds or case.rounds)

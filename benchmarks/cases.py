@@ -62,3 +62,4 @@ CASES = {
     "tiny": Case("148 tensors of 4", [(4,)] * 148, [BASELINE, FULL_STACK], 301),
 }
 SLOW_CASES = "eager", "pure-small", "muon-gpt2", "muon-memory", "soap", "soap-gpt2", "10000x4k", "1000x40k", "tiny"
+NEED_BFLOAT16 = "muon-gpt2", "muon-memory"

@@ -31,6 +31,12 @@ class Measured(NamedTuple):
     first_step: float
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether the device has instructions for it. Linux tells for an x86 processor."""
+    flags = Path("/proc/cpuinfo")
+    return DEVICE.type != "cpu" or not flags.exists() or "bf16" in flags.read_text()
+
+
 def hardware() -> str:
     if DEVICE.type == "cuda":
         return torch.cuda.get_device_name()

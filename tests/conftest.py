@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -80,6 +81,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in NEED_MORE_PACKAGES:
             item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every collection walks through all that torch and the frameworks have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import itertools
 import multiprocessing
 import re
 import subprocess
@@ -26,6 +27,12 @@ from tests.support.runs import exhaustive
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SHORTER_RUNS = {
+    "steps=600": "steps=100",
+    "curve[600]": "curve[100]",
+    't5-small", 40': 't5-small", 5',
+    "250, (0.003, 0.01, 0.03, 0.1)": "50, (0.01, 0.03)",
+}
 
 
 def code_of(page):
@@ -150,5 +157,8 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 )
 def test_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests run beside it.
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=900)
+    notebook = nbformat.read(path, as_version=4)
+    for cell, (whole, short) in itertools.product(notebook.cells, SHORTER_RUNS.items()):
+        cell.source = cell.source.replace(whole, short)
+    notebook = nbclient.execute(notebook, timeout=900)
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))

@@ -17,7 +17,8 @@ from gradtx.config.registry import NAMED
 from gradtx.core import Hyperparameter, Schedule, Transform, chain
 from gradtx.core.messages import brief, nearest, shortened
 
-Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
+# jsonargparse tries these in order, and would make a path of any list.
+Config: TypeAlias = str | Mapping[str, Any] | Sequence[Any] | os.PathLike[str]
 
 SCHEDULES = "schedules."
 _SIMPLE: dict[object, tuple[Callable[[object], Any], str]] = {

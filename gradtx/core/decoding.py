@@ -73,11 +73,8 @@ class DecodedEntries:
         if (codec := self._coding.codec_of(name)) is None:
             return self._stored[name]
         like = torch.empty_like(param, dtype=self._dtype)  # Only its shape and its dtype count.
-        state, spec, keywords = (
-            self._stored_form(name),
-            self._coding.specs[name],
-            dict[str, Any](codec=codec, entry=name),
-        )
+        state, spec = self._stored_form(name), self._coding.specs[name]
+        keywords: dict[str, Any] = {"codec": codec, "entry": name}
         rule = _decode if spec.dims is not None else _decode_opaque
         if rule is _decode_opaque:
             keywords["shape_of"] = self._coding.shape_in_subspace

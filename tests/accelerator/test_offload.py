@@ -257,7 +257,7 @@ def network():
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
-def test_inside_backward_the_gradients_leave_as_they_arrive(either_way, monkeypatch, name):
+def test_inside_backward_the_gradients_leave_as_they_arrive(planned, monkeypatch, name):
     monkeypatch.setattr(in_backward, "_LEAST_ELEMENTS", 128)
     nets, most_alive = [network(), network()], []
     nets[0][0].weight.register_hook(

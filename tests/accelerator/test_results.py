@@ -59,7 +59,9 @@ def assert_like(run, expected, atol=1e-4):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", [*FAMILIES, "int8"])
-def test_gated_chain_equals_the_cpus_and_never_waits(either_way, name, place):
+def test_gated_chain_equals_the_cpus_and_never_waits(request, name, place):
+    if place != "beside_the_cpu":  # Kernels take most of the time, and are the same wherever they run.
+        request.getfixturevalue("planned")
     run = Run(gated(make(name)), random_tree(0, shapes=SHAPES), devices=PLACES[place])
     assert not any(train(run, range(9))[1:])
     assert_like(run, on_the_cpu(gated(make(name)), range(9)))

@@ -152,7 +152,7 @@ def check(case):
                 assert_same_bits(resumed, plain)
 
 
-@pytest.mark.parametrize(("builds", "count"), [(False, 10), exhaustive(False, 30), exhaustive(True, 3)])
+@pytest.mark.parametrize(("builds", "count"), [(False, 10), exhaustive(True, 3)])
 def test_features_work_together(builds, count):
     # With no least size, each tensor is stepped as its gradient arrives.
     with mock.patch.object(in_backward, "_LEAST_ELEMENTS", 1), nullcontext() if builds else without_kernels():

@@ -75,7 +75,9 @@ def test_grid_has_every_fused_operation():
 @pytest.mark.parametrize("kind", ["elementwise", "reducing"])
 @pytest.mark.parametrize("dtype", op_info.DTYPES, ids=str)
 def test_operations_agree_with_torch_on_its_own_samples(samples, dtype, kind, backend):
-    assert_fused_but_for_known_reasons(check(samples[dtype][kind], "cpu", backend))
+    # Each reduction has dozens of samples, so the back ends take different ones.
+    cases = samples[dtype][kind][slice(None) if kind == "elementwise" else slice(backend == "Triton", None, 5)]
+    assert_fused_but_for_known_reasons(check(cases, "cpu", backend))
 
 
 @pytest.mark.exhaustive

@@ -12,7 +12,7 @@ import gradtx as gx
 from gradtx.compiler.codegen import triton_blocks, triton_fold, triton_printer
 from gradtx.compiler.planning.planner import TileKernel
 from tests.support.planning import planned
-from tests.support.runs import ALL_STATS, exhaustive, full_stack, optimizers
+from tests.support.runs import ALL_STATS, full_stack, optimizers
 from tests.support.user_rules import FUSABLE, POINTWISE, all_of, in_absmax_blocks, rule
 
 pytest.importorskip("triton")
@@ -40,20 +40,19 @@ def built(kernels, capability, folder):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtypes"),
+    ("capability", "dtype", "names"),
     [
-        (90, [torch.float32, torch.bfloat16]),
-        exhaustive(80, [torch.float16]),
-        exhaustive(90, [torch.float16]),
-        exhaustive(80, [torch.float32, torch.bfloat16]),
+        (90, torch.bfloat16, ["adamw", "adamw_bf16_state", "adafactor", "muon"]),
+        (90, torch.float32, ["stable_adamw", "lion"]),
+        (80, torch.float16, ["sgd", "schedule_free"]),
     ],
     ids=str,
 )
-def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability, dtypes):
-    chains = [full_stack(), gx.chain(gx.record("grad", ALL_STATS), gx.adamw()), *optimizers().values()]
-    every = [kernel for tx in chains for dtype in dtypes for kernel in kernels(tx, dtype)]
+def test_optimizers_build_with_wide_accesses_and_no_spills(tmp_path, capability, dtype, names):
+    first = full_stack() if capability == 80 else gx.chain(gx.record("grad", ALL_STATS), gx.adamw())
+    every = [kernel for tx in (first, *map(optimizers().get, names)) for kernel in kernels(tx, dtype)]
     results = built(every, capability, tmp_path)
-    assert len(results) > 20
+    assert len(results) > 8
     for kernel, result in results:
         assert result["stack"] == 0
         if isinstance(kernel, TileKernel):

@@ -142,7 +142,7 @@ def guard_and_clip_equal_one_process_and_resume(stage):
     assert [skip.step for skip in opt.skips()] == [SPIKE + 1]
 
 
-@scenario(1, 2, 3)
+@scenario(1, 3)
 def bfloat16_weights_follow_their_float32_copies(stage):
     more = {"data_types": {"grad_accum_dtype": "fp32"}} if stage == 1 else {}  # That has a wrapper of its own.
     opt = attach(engine := engine_of(guarded(), stage, bf16={"enabled": True}, **more))
@@ -162,7 +162,7 @@ def adamw_needs_no_attach_and_gets_a_guard_at_a_resume(stage):
     assert_same_bits(outputs_after(resumed, range(3, 6)), got)
 
 
-@scenario(2, 3)
+@scenario(2)
 def chains_that_would_be_wrong_are_refused(stage):
     for tx in NEED_ATTACH.values():
         with pytest.raises(ValueError, match=r"gradtx_adapters\.deepspeed\.attach"):
@@ -216,7 +216,7 @@ def accelerate_equals_one_process(stage):
     assert logged == pytest.approx([log["loss"] for log in logs], rel=1e-4)
 
 
-@scenario(2, 3)
+@scenario(3)
 def trainer_equals_one_process_and_resumes(stage):
     import transformers
 

@@ -5,6 +5,7 @@ A failure on one rank leaves the others in a collective, so all are stopped, and
 
 import datetime
 import faulthandler
+import gc
 import os
 import signal
 import subprocess
@@ -65,6 +66,7 @@ def _report(own, rank, code):
 
 def serve(find, world, rank, own, *names, backend="gloo"):
     """Be one rank. `find(world, name)` gives a scenario, and the rest is the command line."""
+    gc.freeze()
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     torch.set_num_threads(1)

@@ -52,7 +52,7 @@ def parameters(shapes, placements=(Shard(0),)):  # noqa: B008
 
 
 @scenario(2, *([name, "fsdp2", True] for name in RULES))
-@scenario(4, *([name, layout, False] for name in RULES for layout in ("hsdp", "two_axes")))
+@scenario(4, *([name, layout, False] for name, layout in zip(RULES, ("hsdp", "two_axes") * 2, strict=True)))
 def owners_match_one_process(name, layout, compile):
     shape, placements = LAYOUTS[layout]
     mesh, tolerance = init_device_mesh("cpu", shape), 1e-3 if name == "normuon" else 1e-8

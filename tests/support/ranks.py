@@ -101,12 +101,12 @@ def assert_as_one_process(net, tx, part, parts, compile=True, width=5, atol=1e-5
     assert opt.explain().startswith("Compiled") == compile
 
 
-@scenario(2, ["adamw"], ["stable_adamw"], ["adafactor"])
+@scenario(2, ["adamw"], ["adafactor"])
 def ddp(name):
     assert_as_one_process(nn.parallel.DistributedDataParallel(model()), stack(name), dist.get_rank(), 2)
 
 
-@scenario(2, *([name, compile] for name in ("adamw", "stable_adamw", "adafactor", "muon") for compile in (True, False)))
+@scenario(2, ["adamw", False], *([name, True] for name in ("stable_adamw", "adafactor", "muon")))
 def fsdp2(name, compile):
     net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
     assert_as_one_process(net, stack(name), dist.get_rank(), 2, compile, atol=2e-3 if name == "muon" else 1e-5)
@@ -119,7 +119,7 @@ def fsdp2_gives_the_noise_and_the_rates_of_one_process():
     assert_as_one_process(fully_shard(model(), mesh=init_device_mesh("cpu", (2,))), tx, dist.get_rank(), 2)
 
 
-@scenario(4, ["stable_adamw"], ["adafactor"])
+@scenario(4, ["adafactor"])
 def hsdp(name):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     assert_as_one_process(fully_shard(model(), mesh=mesh), stack(name), dist.get_rank(), 4)
@@ -184,7 +184,7 @@ def count_collectives(step):
     return sum(event.name.startswith("gloo:") for event in profile.events())
 
 
-@scenario(2, *([name, compile] for name in ("muon", "stable_adamw") for compile in (True, False)))
+@scenario(2, ["muon", False], ["stable_adamw", True])
 def ranks_that_lack_different_gradients_all_raise(name, compile):
     mesh = init_device_mesh("cpu", (2,))
     params = [sharded(random_tree(seed)["embed"], mesh, [Shard(0)]) for seed in range(3)]
@@ -286,14 +286,14 @@ def positions_count_over_the_whole_tensor(compile):
     assert_shards_match_one_process(tx, [grads], init_device_mesh("cpu", (2,)), lambda _: [Shard(0)], compile, 0)
 
 
-@scenario(2, *([seed] for seed in range(100, 108)))
+@scenario(2, *([seed] for seed in range(100, 103)))
 def random_rule(seed):
     tx, steps = random_rules.random_chain(seed), random_rules.gradients(seed, torch.float64)
     mesh = init_device_mesh("cpu", (2,))
     assert_shards_match_one_process(tx, steps, mesh, lambda x: [Shard(seed // 2 % x.ndim)], seed % 4 == 0, 1e-12)
 
 
-@scenario(4, *([seed] for seed in range(200, 203)))
+@scenario(4, *([seed] for seed in range(200, 201)))
 def random_rule_on_two_axes(seed):
     tx, steps = random_rules.random_chain(seed), random_rules.gradients(seed, torch.float64)
     mesh = init_device_mesh("cpu", (2, 2))

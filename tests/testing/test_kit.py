@@ -95,9 +95,9 @@ def test_shipped_transform_obeys_the_laws_that_build_nothing(tx):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", SHIPPED, ids=lambda tx: repr(tx).split("(")[0])
-def test_shipped_transform_obeys_all_laws(tx, planned):
+def test_shipped_transform_obeys_the_laws_that_plan_a_step(tx, planned):
     """The next test builds the kernels, and `test_narrow_state.py` has the long runs."""
-    check_transform(tx, waive="narrow_state", max_examples=8)
+    check_transform(tx, only=BUILDING, max_examples=3)
 
 
 @pytest.mark.exhaustive

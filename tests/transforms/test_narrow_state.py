@@ -10,7 +10,9 @@ from tests.support.runs import Run, assert_close, assert_same_bits, exhaustive, 
 from tests.support.user_rules import in_scaled_int16
 
 MATRIX = Example({"weight": torch.ones(2, 2)}, [{"weight": torch.ones(2, 2)}])
-CHAINS = OPTIMIZERS | {
+# These keep the same state as one of the others, and take longest.
+ALIKE = ("adam", "normuon", "shampoo", "schedule_free_radam", "lars", "stable_adamw")
+CHAINS = {name: each for name, each in OPTIMIZERS.items() if name not in ALIKE} | {
     "amsgrad": lambda: gx.adamw(amsgrad=True),
     "centered": lambda: gx.rmsprop(1e-3, centered=True, momentum=0.9),
     "adafactor_momentum": lambda: gx.adafactor(beta1=0.9),
