@@ -102,9 +102,8 @@ def test_a_chain_with_no_metrics_compiles_too():
     ],
     ids=["always", "periodic", "watched"],
 )
-def test_rules_that_always_run_or_run_now_and_then_do_too(tx, planned):
-    for compile in (False, True):
-        assert_as_a_plain_step(Net, tx, compile)
+def test_rules_that_always_run_or_run_now_and_then_do_too(tx, compile, planned):
+    assert_as_a_plain_step(Net, tx, compile)
 
 
 def test_16_bits_and_sparse_rows_do_too():
