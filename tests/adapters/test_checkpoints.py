@@ -38,7 +38,17 @@ def resumed(run, tx, compile=True):
 
 
 @pytest.mark.parametrize("name", released_chains())
-@pytest.mark.parametrize("dtype", [torch.float32, exhaustive(torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("compile", "dtype"),
+    [
+        ("eager", torch.float32),
+        ("planned", torch.float32),
+        exhaustive("eager", torch.bfloat16),
+        exhaustive("compiled", torch.bfloat16),
+    ],
+    indirect=["compile"],
+    ids=str,
+)
 def test_resume_is_bit_identical(compile, name, dtype):
     tx = released_chains()[name]
     first = Run(tx, random_tree(0, dtype), compile).train(range(4))

@@ -1,6 +1,7 @@
 """The Triton kernels: on a GPU if there is one, and otherwise under Triton's interpreter."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
@@ -91,10 +92,15 @@ def no_sync():
             torch.cuda.set_sync_debug_mode("default")
 
 
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+
+# The interpreter is slow, so there the optimizers take the dtypes in turn.
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, *map(on_a_gpu_or_exhaustive, (torch.bfloat16, torch.float16))], ids=str
+    ("name", "dtype"),
+    list(itertools.product(optimizers(), DTYPES) if DEVICE == "cuda" else zip(optimizers(), itertools.cycle(DTYPES))),
+    ids=str,
 )
-@pytest.mark.parametrize("name", optimizers())
 def test_optimizer_matches_eager(name, dtype):
     tx = gx.chain(gx.clip_by_global_norm(1.0), gx.mask_zero_grads(), optimizers()[name])
     eager, fast = pair(tx, random_tree(0, dtype, SHAPES))

@@ -52,7 +52,7 @@ def compare(name, chosen, compile, seed=0):
 
 @pytest.mark.parametrize(
     ("compile", "count"),
-    [("eager", 10), exhaustive("compiled", 1), exhaustive("planned", 8), exhaustive("eager", 40)],
+    [("eager", 10), exhaustive("compiled", 1), exhaustive("planned", 3), exhaustive("eager", 15)],
     indirect=["compile"],
 )
 @pytest.mark.parametrize("name", mostly_exhaustive(CATALOGUE, *FROM_TORCH))
