@@ -4,9 +4,10 @@
 """
 
 import importlib
+import logging
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -35,6 +36,17 @@ else:
         raise _missing("TorchDispatchMode") from None
 
 __all__ = ["DispatchMode"]
+
+
+@contextmanager
+def fake_tensors_unlogged() -> Iterator[None]:
+    """A fake tensor logs each error with its whole trace, even one that is then caught."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def fake_tensors() -> AbstractContextManager[object]:

@@ -41,6 +41,8 @@ class Codec:
         wider: The codec for entries whose `min_state_bits` are more than this one stores. By default such entries are
             not encoded.
         packs: Store two codes in each byte. `encode` must give int8 codes from -8 to 7, and `block` must be even.
+        encode_signed: Takes the place of `encode` for entries that can be negative, such as momentum. It must store the
+            same dtypes and extras. gradtx finds those entries by running the stage's rules on a few numbers.
 
     Attributes:
         encode: Encodes a whole tensor, also if there are blocks.
@@ -60,6 +62,7 @@ class Codec:
     block: int | None = None
     suits: Callable[[Shape], bool] | None = None
     wider: "Codec | None" = None
+    signed: "Codec | None" = None
     packs = False
 
     def __init__(
@@ -71,6 +74,7 @@ class Codec:
         suits: Callable[[Shape], bool] | None = None,
         wider: "Codec | None" = None,
         packs: bool = False,
+        encode_signed: Callable[..., Tensor | tuple[Tensor, Entries]] | None = None,
     ) -> None:
         if not callable(encode) or not callable(decode):
             raise TypeError(f"A codec takes two functions, but got {brief(encode)} and {brief(decode)}.")
@@ -92,6 +96,10 @@ class Codec:
             raise ValueError(f"wider must store at least 8 bits, but {wider!r} packs its codes into 4.")
         if packs:
             self._check_packing(encode)
+        if encode_signed is not None:
+            self.signed = Codec(encode_signed, decode, block, suits=suits, wider=wider, packs=packs)
+            if self.signed.takes_noise != self.takes_noise:
+                raise ValueError(f"{_name(encode)} and {_name(encode_signed)} must both take noise, or neither.")
 
     def _check_packing(self, encode: Callable[..., Any]) -> None:
         if not self.block or self.block % 2:

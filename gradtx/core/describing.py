@@ -7,7 +7,7 @@ all differ, it has not.
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -86,8 +86,9 @@ class Describer:
         unmasked: tuple[str, ...],
         min_bits: Mapping[str, int],
         is_optional: bool,
+        signed: Callable[[int], Collection[str]] = lambda ndim: (),  # A stage pickled in format 1 gives none.
     ) -> None:
-        self.initial = StandIns(init)
+        self.initial, self._signed = StandIns(init), signed
         self._codec, self._unmasked, self._min_bits, self._is_optional = codec, unmasked, min_bits, is_optional
         self.describe = functools.lru_cache(maxsize=4096)(self._describe)
 
@@ -116,6 +117,7 @@ class Describer:
                 dims=_dims_of_blocks(shape) if own and own.packs else dims,
                 is_packed=bool(own and own.packs),
                 is_encoded=own is not None,
+                is_signed=bool(own and own.signed) and name in self._signed(len(shape)),
                 extras=encoded_form(own, shape, working)[1] if own else (),
                 block=own.block or 0 if own else 0,
                 widened=widened,

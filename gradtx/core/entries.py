@@ -35,6 +35,7 @@ class EntrySpec(NamedTuple):
     stored_as: torch.dtype | None = None  # Under a codec, the dtype that it should have.
     narrowest: torch.dtype | None = None  # The one that the stage's own codec gives.
     is_packed: bool = False  # It has a byte for each two elements of a row.
+    is_signed: bool = False  # It can be negative. That is known only under a codec with `encode_signed`.
 
     @property
     def is_per_block(self) -> bool:
@@ -69,7 +70,7 @@ class Coding(NamedTuple):
         codec: Codec | None = self.codec
         for _ in range(self.specs[name].widened):
             codec = codec and codec.wider
-        return codec
+        return codec.signed if codec and self.specs[name].is_signed else codec
 
     def is_shown(self, name: str) -> bool:
         """To the rules."""

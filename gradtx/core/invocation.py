@@ -88,8 +88,16 @@ class Invocation:
         arguments = [*tensors, *state.values(), *keywords.values()]
         arguments += keywords.get("next_state", {}).values()
         before = _versions(arguments)
-        with users_code():
-            returned = self.rule.function(state, *tensors, **keywords)
+        try:
+            with users_code():
+                returned = self.rule.function(state, *tensors, **keywords)
+        except RuntimeError as error:  # Torch's message about shapes names no tensor.
+            for name in self.own_inputs:
+                error.add_note(
+                    f"{self.stage} got the input {name!r} in the shape {tuple(keywords[name].shape)}, for a gradient "
+                    f"of shape {tuple(tensors[0].shape)}."
+                )
+            raise
         if _versions(arguments) != before:
             raise MutationError.by(self.stage)
         if isinstance(returned, Output):

@@ -77,10 +77,12 @@ def normal_from(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _fraction(bits: Tensor, shift: int, dtype: torch.dtype) -> Tensor:
-    return ((bits >> shift) & (2**_BITS - 1)).int().to(dtype) * 2.0**-_BITS
+    return ((bits >> shift) & ((1 << _BITS) - 1)).int().to(dtype) * 2.0**-_BITS
 
 
 def _bits(key: Tensor, like: Tensor) -> Tensor:
+    if not isinstance(like, Tensor):
+        raise TypeError(f"like must be a tensor in the shape of the numbers to draw, but is {brief(like)}.")
     return mixed((_checked(key) + INCREMENT) + element_position(like) * INCREMENT)
 
 

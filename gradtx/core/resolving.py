@@ -122,8 +122,11 @@ class ResolvedChain:
                         f"{placed.name}: no parameter has the state entry {brief(entry)}. There are {found}."
                     )
 
-    def split_keywords(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """The inputs among a call's keywords. The rest must be hyperparameters."""
+    def split_keywords(self, keywords: Mapping[str, Any], has_one_tensor: bool = False) -> dict[str, Any]:
+        """The inputs among a call's keywords. The rest must be hyperparameters.
+
+        With `has_one_tensor`, `params` is a bare tensor, so a tree like it may be a tensor of one number.
+        """
         for name, value in keywords.items():
             if name not in self.inputs and name not in self.hyperparameter_names:
                 known = [*self.inputs, *(each.key for each in self.hyperparameters)]
@@ -135,6 +138,11 @@ class ResolvedChain:
                 )
             if name in self.inputs and value is not None and not is_one_number(value):
                 self._check_tensor_input(name, value)
+            elif name in self.inputs and value is not None and not has_one_tensor and self.combination(name) == "max":
+                raise ValueError(
+                    f"The input {name!r} is one number, which would reach every parameter. Give a tensor for each that "
+                    f"it concerns, as in {name}={{parameter: tensor}}."
+                )
         return {name: keywords[name] for name in self.inputs if keywords.get(name) is not None}
 
     def _check_tensor_input(self, name: str, value: object) -> None:

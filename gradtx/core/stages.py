@@ -19,6 +19,7 @@ from gradtx.core.hyperparameters import HyperparameterSpec
 from gradtx.core.messages import brief
 from gradtx.core.numerics import working_dtype
 from gradtx.core.rules import Entries, Function, Rule, signature_keywords
+from gradtx.core.signs import signed_entries
 from gradtx.torch_internals import constant_when_compiled
 
 # Keywords that the engine fills in for any rule that names them.
@@ -113,7 +114,8 @@ class Stage:
         @cache
         def describer(name: str) -> Describer:
             init = partial(_made_by, self.init, name=name)
-            return Describer(init, self.codec, self.unmasked, self.min_state_bits, self.is_optional)
+            signed = cache(partial(signed_entries, self, init))
+            return Describer(init, self.codec, self.unmasked, self.min_state_bits, self.is_optional, signed)
 
         def describer_for(name: str) -> Describer:
             return describer(name if self.reads_name else "")

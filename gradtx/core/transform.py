@@ -74,7 +74,7 @@ class Transform(Built):
         An input that only rules for each tensor take may be a tree like `params`.
         """
         resolved, tree = self._resolved, Flattened(params)
-        given = by_parameter(resolved.split_keywords(inputs), tree.tensors)
+        given = by_parameter(resolved.split_keywords(inputs, isinstance(params, Tensor)), tree.tensors)
         resolved.require_inputs(given)
         flat_grads = tree.match(grads, "grads")
         device = home_device(tree.tensors.values())

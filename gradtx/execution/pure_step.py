@@ -43,7 +43,7 @@ class PureStepper:
 
     def step(self, state: PyTree, grads: PyTree, params: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, Any]:
         resolved = self._tx._resolved
-        given = resolved.split_keywords(keywords)
+        given = resolved.split_keywords(keywords, isinstance(params, Tensor))
         if not all(map(is_one_number, given.values())):
             given = by_parameter(given, Flattened(params).tensors)
         resolved.require_inputs(given)

@@ -48,4 +48,5 @@ def accumulate(k: int) -> Transform:
     def wait(state: Entries, *, window_ends: Tensor) -> Output:
         return Output(open=window_ends)
 
-    return stage("accumulate", count, add, wait, init=init, init_shared=init_shared)
+    bits = {"accumulated": 8}  # In 4, the rounding errors of a long window would outweigh the mean.
+    return stage("accumulate", count, add, wait, init=init, init_shared=init_shared, min_state_bits=bits)

@@ -54,18 +54,28 @@ def _from_roots(codes: Tensor, *, scale: Tensor) -> Tensor:
 def _to_steps(block: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
     """Equal steps up to the largest size: 7 each way, or 15 if no element is negative. The scale's sign tells which.
 
-    Momentum must be able to pass through zero, or its small elements would keep their sign for good. A second moment
-    must not reach zero, so in a block with no negative element only zero does.
+    A second moment must not reach zero, so in a block with no negative element only zero does.
     """
-    block = block.float()
-    bits = block.view(torch.int32)
+    bits = block.float().view(torch.int32)
     most_negative = (bits ^ _SIGN).amax()
-    is_signed, largest = most_negative > 0, torch.maximum(bits.amax(), most_negative).clamp(_LEAST_RANGE, _INFINITY)
-    step = largest.view(torch.float32) * torch.where(is_signed, -1 / 7, 1 / 15).float()
+    is_signed, largest = most_negative > 0, torch.maximum(bits.amax(), most_negative)
+    steps, scale = _in_steps(block, largest, torch.where(is_signed, -1 / 7, 1 / 15).float(), noise)
+    codes = steps - torch.where(is_signed, 128, 136).int()
+    return torch.where(bits > 0, codes.clamp(min=-7), codes).to(torch.int8), {"scale": scale}
+
+
+def _to_signed_steps(block: Tensor, *, noise: Tensor | None) -> tuple[Tensor, Entries]:
+    """Always 7 each way. Momentum must be able to reach zero, or a weight with no gradient would move for good."""
+    steps, scale = _in_steps(block, (block.float().view(torch.int32) & 0x7FFFFFFF).amax(), -1 / 7, noise)
+    return (steps - 128).to(torch.int8), {"scale": scale}
+
+
+def _in_steps(block: Tensor, largest: Tensor, share: Tensor | float, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """128 plus each element's number of steps, and the step: that share of the size whose bits are `largest`."""
+    step = largest.clamp(_LEAST_RANGE, _INFINITY).view(torch.float32) * share
     # With four bits to spare, every multiple of the step is exact, and gives the step back.
     scale = ((step.view(torch.int32) + 8) & -16).view(torch.float32)
-    codes = (block * (1 / scale) + _fraction_past_128(noise)).int() - torch.where(is_signed, 128, 136).int()
-    return torch.where(bits > 0, codes.clamp(min=-7), codes).to(torch.int8), {"scale": scale}
+    return (block.float() * (1 / scale) + _fraction_past_128(noise)).int(), scale
 
 
 def _from_steps(codes: Tensor, *, scale: Tensor) -> Tensor:
@@ -113,5 +123,7 @@ def _widened(stored: Tensor) -> Tensor:
 
 BFLOAT16 = Codec(to_bfloat16, _widened)
 INT8 = Codec(_to_roots, _from_roots, _BLOCK, suits=_has_long_rows, wider=BFLOAT16)
-INT4 = Codec(_to_steps, _from_steps, _BLOCK, suits=_has_long_rows, wider=INT8, packs=True)
+INT4 = Codec(
+    _to_steps, _from_steps, _BLOCK, suits=_has_long_rows, wider=INT8, packs=True, encode_signed=_to_signed_steps
+)
 INT8_FRACTION = Codec(_to_fixed_point, _from_fixed_point, suits=is_large)

@@ -24,7 +24,8 @@ def sophia(
 
     `h` averages the input `hessian`, on the steps that have one: an estimate of the Hessian's diagonal for each
     parameter. The authors give one every ten steps. It is the square of the gradient on labels that are drawn from the
-    model, times the number of labels in the batch. Until the first, each element moves by `lr`.
+    model, times the number of labels in the batch. Until the first, each element moves by `lr`. An element of
+    `hessian` that is not finite is left out, since guards do not look at this input.
 
     >>> tx, p, g = gx.sophia(0.1, (0.0, 0.0), rho=1.0, weight_decay=0.0), torch.ones(2), torch.tensor([3.0, -4.0])
     >>> tx(tx.init(p), g, p, hessian=torch.tensor([1.0, 8.0]))[0]
@@ -46,7 +47,8 @@ def sophia(
     ) -> Output:
         new = {"exp_avg": average(state["exp_avg"], grad, betas[0])}
         if hessian is not None:
-            new["hessian"] = average(state["hessian"], hessian, betas[1])
+            old = state["hessian"]
+            new["hessian"] = torch.where(hessian.isfinite(), average(old, hessian, betas[1]), old)
         return Output((new["exp_avg"] / (rho * (state | new)["hessian"]).clamp(min=eps)).clamp(-1, 1), new)
 
     ranges = {"betas": within(betas, "[0, 1)", 2), "rho": within(rho, "[0, inf)"), "eps": within(eps, "(0, inf)")}

@@ -21,6 +21,7 @@ PARAMS = {"weight": torch.ones(2, 2), "other": torch.ones(2, 2)}
         (gx.chain(gx.prodigy(), gx.scale_by_lr(0.1)), "applies 2 learning rates"),
         (gx.partition({"other": gx.chain()}, default=gx.adamw()), "branch 'other' applies no learning rate.*freeze"),
         (gx.shampoo(graft=gx.adamw()), "applies 2 learning rates"),
+        (gx.chain(gx.qk_clip(), gx.adamw()), "qk_clip before scale_by_lr"),
     ],
 )
 def test_chain_of_shipped_stages_with_no_rate_or_two_warns(tx, message):
@@ -36,6 +37,8 @@ def test_chain_of_shipped_stages_with_no_rate_or_two_warns(tx, message):
         gx.chain(gx.partition({"other": gx.scale_by_lion()}, default=gx.scale_by_adam()), gx.scale_by_lr(0.1)),
         gx.partition({"other": gx.freeze()}, default=gx.adamw()),
         gx.lookahead(gx.cautious(gx.adamw())),
+        gx.chain(gx.adamw(), gx.qk_clip()),
+        gx.low_rank(gx.partition({"other": gx.freeze()}, default=gx.adamw()), 1),
     ],
     ids=lambda tx: repr(tx)[:20],
 )

@@ -130,6 +130,46 @@ def test_inputs_reach_a_step_inside_backward(planned):
     assert_close(run.params, Run(NEEDS, START).step(GRADS, curvature=curvatures(0)).params)
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_later_call_leaves_the_tensors_of_other_parameters(in_backward, planned):
+    run = Run(MAY_TAKE, {name: torch.zeros(2) for name in "abc"}, in_backward=in_backward)
+    two = torch.full((2,), 2.0, device=run.params["a"].device)
+    run.opt.observe(curvature={"a": two})
+    run.opt.observe(curvature={"b": 2 * two})
+    run.opt.step(lambda: sum(run.params.values()).sum().backward(), curvature={"b": 4 * two, "c": 8 * two})
+    assert [each[0].item() for each in run.params.values()] == [-1 / 2, -1 / 8, -1 / 16]
+
+
+@pytest.mark.parametrize("logit", [400.0, torch.tensor(400.0), torch.tensor([400.0])])
+def test_one_number_is_refused_for_an_input_of_maxima(logit):
+    tx = gx.chain(gx.sgd(0.1), gx.qk_clip())
+    with pytest.raises(ValueError, match="'max_logits' is one number"):
+        Run(tx, START, False).step(GRADS, max_logits=logit)
+    for call in (tx, gx.fuse(tx)):
+        with pytest.raises(ValueError, match="'max_logits' is one number"):
+            call(tx.init(START), GRADS, START, max_logits=logit)
+
+
+def test_a_bare_parameter_may_have_one_head():
+    tx, param = gx.qk_clip(100.0), torch.ones(2, 1)
+    assert_close(tx(tx.init(param), 0 * param, param, max_logits=torch.tensor([400.0]))[0], -0.5 * param)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_sophia_leaves_out_a_curvature_that_is_not_finite(bad, compile):
+    run = Run(gx.sophia(betas=(0.9, 0.5)), torch.ones(2), compile)
+    for hessian in ([4.0, 4.0], [bad, 4.0]):
+        run.step(torch.ones(2), hessian={"p": torch.tensor(hessian)})
+    assert run.snapshot()["state"]["p"]["hessian"].tolist() == [2.0, 3.0]
+
+
+def test_the_error_for_a_tensor_of_the_wrong_shape_names_it(compile):
+    run = Run(NEEDS, torch.ones(4, 3), compile)
+    with pytest.raises(RuntimeError, match=r"divided got the input 'curvature' in the shape \(4,\).*\(4, 3\)"):
+        run.step(torch.ones(4, 3), curvature={"p": torch.ones(4)})
+    assert torch.equal(run.p.cpu(), torch.ones(4, 3))
+
+
 def test_inputs_follow_the_rows_of_a_sparse_gradient(planned):
     tx, curvature = gx.chain(gx.mask_zero_grads(), NEEDS), torch.rand(200, 3) + 1
     grad = torch.zeros(200, 3).index_fill(0, torch.tensor([7, 150]), 1.0)

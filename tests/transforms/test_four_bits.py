@@ -98,6 +98,77 @@ def test_momentum_is_right_on_average_however_small():
     assert_close(INT4.decode(codes, **extras).mean(0), values, atol=3e-4 * float(values.abs().max()))
 
 
+def own_adam(name="first"):
+    """Its decay rate comes from a count in the shared state, and is negative for a count under 1."""
+
+    @gx.once(offers=["count"])
+    def count(state):
+        return gx.Output(state={"count": state["count"] + 1}, values={"count": state["count"] + 1})
+
+    def update(state, grad, param, *, count, beta):
+        first, second = beta * state[name] + (1 - beta) * grad, state["second"].lerp(grad**2, (1 / count).float())
+        return -0.01 * first / (second.sqrt() + 1e-8), {name: first, "second": second}
+
+    def init(param):
+        return {name: 0 * param, "second": 0 * param}
+
+    return gx.stage("own", count, update, init=init, init_shared=lambda zero: {"count": zero}, beta=0.9)
+
+
+@pytest.mark.parametrize(
+    "tx", [gx.sgd(0.01, 0.9), gx.adamw(0.01, weight_decay=0.0), own_adam()], ids=["sgd", "adamw", "own"]
+)
+def test_an_idle_weight_comes_to_rest_beside_gradients_of_one_sign(tx, compile):
+    run = Run(tx, torch.zeros(64, 64), compile, state_dtype=torch.int4).step(torch.ones(64, 64))
+    grad, moves = torch.zeros(64, 64).index_fill_(1, torch.tensor([0]), 1.0), []
+    for _ in range(30):
+        before = run.p.clone()
+        moves.append((run.step(grad).p - before)[:, 1:].abs().mean())
+    assert moves[-1] < 0.1 * moves[0]
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (gx.adan(), {"exp_avg", "exp_avg_diff", "last_grad"}),
+        (gx.sgd(0.1, momentum=0.0), {"momentum_buffer"}),
+        (gx.adabelief(), {"exp_avg"}),
+        (gx.yogi(), {"exp_avg"}),
+        (gx.sophia(), {"exp_avg"}),
+        (gx.soap(), {"exp_avg"}),
+        (gx.galore(), {"exp_avg"}),
+        (gx.adagrad(), set()),
+        (own_adam("any_name"), {"any_name"}),
+    ],
+)
+def test_only_entries_that_follow_the_gradients_sign_may_round_to_zero(tx, expected):
+    with torch.device("meta"):
+        param, stages = (
+            torch.empty(300, 400),
+            [each.stage for each in gx.with_state_dtype(tx, torch.int4)._resolved.stages],
+        )
+        specs = [stage.describe(param, stage.initial_entries("p", param), "p") for stage in stages]
+    assert {name for each in specs for name, spec in each.items() if spec.is_signed} == expected
+
+
+def test_a_long_window_of_accumulate_keeps_its_mean(planned):
+    run = Run(gx.chain(gx.accumulate(32), gx.scale_by_lr(1.0)), torch.zeros(64, 64), state_dtype=torch.int4)
+    grads = torch.randn(32, 64, 64, generator=torch.Generator().manual_seed(0))
+    for grad in grads:
+        run.step(grad)
+    assert (run.p.cpu() + grads.mean(0)).norm() < 0.06 * grads.mean(0).norm()
+
+
+@pytest.mark.parametrize("saved_as", [None, torch.int4, torch.int8], ids=str)
+@pytest.mark.parametrize("loaded_as", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tx", [gx.adamw(amsgrad=True), gx.rmsprop(centered=True)], ids=["amsgrad", "centered"])
+def test_entries_that_were_kept_wider_convert_too(tx, saved_as, loaded_as):
+    run = Run(tx, random_tree(0, shapes=SHAPES), False, state_dtype=saved_as).train([1, 2])
+    wide = Run(tx, run.params, False, state_dtype=loaded_as)
+    wide.opt.load_state_dict(saved_and_loaded(run.opt.state_dict()), convert_dtypes=True)
+    assert_close(wide.train([3]).params, run.train([3]).params, atol=1e-4)
+
+
 def test_a_slow_average_keeps_moving(planned):
     def update(state, grad, param):
         return state["mean"], {"mean": state["mean"].lerp(grad, 0.01)}

@@ -1,5 +1,6 @@
 """Warns of a chain of gradtx's own stages that does not step downhill, or applies two rates."""
 
+import itertools
 import warnings
 
 from gradtx.core.messages import shortened
@@ -13,7 +14,7 @@ def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
     """Each of our stages that has a rate negates the update, and no other does. A user's rule may do anything."""
     stages = resolved.stages_on(route)
     rules = [rule for placed in stages for rule in placed.stage.rules if rule.per_tensor]
-    if not all(map(_is_ours, rules)) or close_gate in rules:
+    if not all(map(_is_ours, rules)) or any(rule.function is close_gate.function for rule in rules):
         return
     rates = [placed.name for placed in stages if placed.name in resolved.with_rate or _negates(placed)]
     subject = f"The branch {'/'.join(label for _, label in route)!r}" if route else "The chain"
@@ -28,6 +29,8 @@ def warn_of_wrong_rates(resolved: ResolvedChain, route: Route) -> None:
             "may turn the updates uphill. Keep one: beside scale_by_lr, or as a graft, use scale_by_adam() in the "
             "place of adamw()."
         )
+    elif any(each.stage.name == "qk_clip" for each in itertools.takewhile(lambda own: own.name != rates[0], stages)):
+        message = f"{subject} has qk_clip before {rates[0]}, so it grows the heads that it should shrink. Put it after."
     else:
         return
     warnings.warn(message, stacklevel=3)

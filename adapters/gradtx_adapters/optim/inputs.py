@@ -48,6 +48,21 @@ def with_observed(observed: Observed, given: Inputs, resolved: ResolvedChain) ->
     return added
 
 
+def without(earlier: Mapping[str, Any], given: Inputs) -> dict[str, Any]:
+    """What `given` leaves of earlier inputs. It replaces tensors one parameter at a time."""
+    return {
+        name: {key: entry for key, entry in each.items() if key not in new} if name in given else each
+        for name, each in earlier.items()
+        if isinstance(new := given.get(name, {}), dict) and (name not in given or isinstance(each, dict))
+    }
+
+
+def overridden(observed: Observed, given: Inputs) -> Inputs:
+    """The observed inputs, with the given ones in their place."""
+    kept = means(without(observed, given))
+    return kept | {name: kept[name] | each if name in kept else each for name, each in given.items()}  # type: ignore[operator]
+
+
 def means(observed: Observed) -> Inputs:
     return {
         name: {key: total if count == 1 else total / count for key, (total, count) in each.items()}

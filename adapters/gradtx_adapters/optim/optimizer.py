@@ -301,14 +301,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _observe(self, inputs: dict[str, Any], *, replaces: bool) -> None:
         if self._backward:
-            self._backward.require_closed("A new loss or other input")
+            self._backward.require_closed("observe()")
             self._backward.look_at(inputs.get("loss"))
             # The loop is the same whether or not the chain watches the loss.
             inputs = {name: value for name, value in inputs.items() if name != "loss" or name in self.inputs}
         for name in inputs.keys() & self._resolved.hyperparameter_names - self._resolved.inputs.keys():
             raise TypeError(f"observe takes inputs, but {name!r} is a hyperparameter. Set it in the param groups.")
         given = step_inputs.read(self._resolved, inputs, self.param_groups)
-        kept = {name: each for name, each in self._observed.items() if not (replaces and name in inputs)}
+        kept = step_inputs.without(self._observed, given) if replaces else self._observed
         observed = step_inputs.with_observed(kept, given, self._resolved)
         self._observed.clear()
         self._observed.update(observed)
@@ -331,7 +331,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward:
             return self._end_in_backward(self._backward, closure, inputs)
         loss = None if closure is None else torch.enable_grad()(closure)()
-        given = step_inputs.means(self._observed) | given
+        given = step_inputs.overridden(self._observed, given)
         if loss is not None and "loss" in self._resolved.inputs and "loss" not in given:
             given |= step_inputs.read(self._resolved, {"loss": loss}, self.param_groups)
         # Lightning leaves a batch out with a closure that gives neither a loss nor gradients.
@@ -363,7 +363,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"{_NO_SCALER}, and one is in use. Train in bfloat16, or delete a scaler that is left over."
                 )
-        given = step_inputs.means(self._observed) | step_inputs.read(self._resolved, self._call, self.param_groups)
+        given = step_inputs.overridden(self._observed, step_inputs.read(self._resolved, self._call, self.param_groups))
         if missing := [
             name for name, is_required in self._resolved.inputs.items() if is_required and name not in given
         ]:

@@ -55,7 +55,8 @@ def dry_run(
         with torch_internals.fake_tensors():
             arguments = {key: torch.empty(shape, dtype=dtype, device=device) for key, (shape, dtype) in forms.items()}
         # What the rule makes from nothing is real, since it may keep that in a cache.
-        with warnings.catch_warnings(action="ignore"), keeping_random_state(device), reads:
+        unlogged = torch_internals.fake_tensors_unlogged()
+        with warnings.catch_warnings(action="ignore"), unlogged, keeping_random_state(device), reads:
             outputs = run(arguments)
     except Exception as error:  # If the fault is real, it shows when the rule runs.
         if refusing and type(error) is ValueError and not reads.has_failed:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_uninitialized
 
+from gradtx.core.codecs import NOISE_COUNT
 from gradtx.core.messages import brief
 from gradtx.core.placing import PERIOD_COUNT
 from gradtx.core.resolving import ResolvedChain
@@ -144,10 +145,12 @@ class Loader:
     def _check_complete(
         self, target: Target, saved: SavedState, entries: dict[str, LoadedEntry], has_state: bool
     ) -> None:
+        # A conversion makes no count for the noise if every entry stays as wide as it was.
+        may_start = {NOISE_COUNT} if self._mismatches.allows_other_dtypes else set()
         needed = (
             key
             for key, own in target.kept.items()
-            if own.placed in saved.stages and not (own.spec.is_optional or own.spec.is_idle)
+            if own.placed in saved.stages and not (own.spec.is_optional or own.spec.is_idle or own.name in may_start)
         )
         missing = [key for key in needed if key not in entries and has_state]
         extra, subject = self._checkpoint.unexpected(target, saved.left), f"the state of {target.name!r}"

@@ -18,6 +18,7 @@ from gradtx.core.describing import encoded_form
 from gradtx.core.migration import was_narrowed_by_shape
 from gradtx.core.numerics import working_dtype
 from gradtx.core.tree import as_real
+from gradtx.tensors.sharding import local
 from gradtx.transforms import formats, precision
 from gradtx_adapters.optim.entries import kept_by
 from gradtx_adapters.optim.fingerprints import fingerprint, is_same, stores_numbers
@@ -110,7 +111,7 @@ class CodecRecognizer:
         if entry.codec:
             names = encoded_form(entry.codec, shape, _working(target))[1]
             entry.extras = {extra: left.extra(stage, entry.name, extra, takes=True) for extra in names}
-        for extra in own.spec.idle_extras:
+        for extra in (*own.spec.idle_extras, *_unused_scales(entry, stage, left, target, shape)):
             left.extra(stage, entry.name, extra, takes=True)
         entry.may_convert |= entry.codec is not None and entry.codec in own_codecs
         entry.may_convert &= entry.name == own.name
@@ -149,6 +150,19 @@ class CodecRecognizer:
         if tensor.dtype in _PLAIN:  # Where shards cut the rows, it was saved decoded.
             return replace(entry, may_convert=bool(own.spec.block or own.spec.idle_extras) and target.has_cut_rows)
         return replace(entry, is_readable=tensor.is_floating_point() and not beside)
+
+
+def _unused_scales(entry: SavedEntry, stage: str, left: Unclaimed, target: Target, shape: Shape) -> list[str]:
+    """The zeros that stand beside an entry which `min_state_bits` kept wider than 8 or 4 bits."""
+    block, ours = formats.INT8.block or 0, {own.name for own in target.kept.values() if not own.spec.belongs_to_codec}
+    return [
+        extra
+        for extra in (encoded_form(formats.INT8, shape, _working(target))[1] if is_suited(formats.INT8, shape) else ())
+        if isinstance(saved := left.extra(stage, entry.name, extra, takes=False), Tensor)
+        and extra_name(entry.name, extra) not in ours
+        and saved.shape == shape_of_blocks(shape, block)
+        and not local(saved).any()
+    ]
 
 
 def _small_neighbours(entry: SavedEntry, stage: str, left: Unclaimed, target: Target) -> set[str]:
