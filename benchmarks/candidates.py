@@ -33,6 +33,7 @@ OFFLOADED = (
     "gradtx offloaded 8-bit AdamW",
     "gradtx offloaded 8-bit AdamW, stochastic_round",
     "gradtx offloaded 4-bit AdamW",
+    "DeepSpeed CPUAdam, and ZeRO's copy to bf16",
 )
 SPARSE = "torch SparseAdam", "gradtx mask + AdamW", "gradtx clip + mask + AdamW", "gradtx mask + 8-bit AdamW"
 PURE = (
@@ -52,6 +53,7 @@ SLOW_PEERS = (
     "DeepSpeed CPUAdam, no clip",
     SOAPS[2],
     LOW_BITS[4],
+    OFFLOADED[3],
 )
 
 
@@ -237,6 +239,18 @@ def _cpu_adam(params: list[Tensor]) -> Any:
     return DeepSpeedCPUAdam(params, LR, weight_decay=0.01)
 
 
+def _zero_offload(params: list[Tensor], grads: list[Tensor]) -> Candidate:
+    """The host's part of ZeRO's step, which casts the weights into a buffer before it uploads them."""
+    opt, buffers = _cpu_adam(params), [torch.empty_like(param, dtype=torch.bfloat16) for param in params]
+
+    def step() -> None:
+        opt.step()
+        for buffer, param in zip(buffers, params, strict=True):
+            buffer.copy_(param.detach())
+
+    return Candidate(step, _fresh(params, grads))
+
+
 def _adafactor(params: list[Tensor]) -> Any:
     from transformers.optimization import Adafactor
 
@@ -319,6 +333,7 @@ CANDIDATES: dict[str, Builder] = {
     OFFLOADED[0]: _offloaded(_INT8_ADAMW),
     OFFLOADED[1]: _offloaded(gx.chain(_INT8_ADAMW, gx.stochastic_round())),
     OFFLOADED[2]: _offloaded(_INT4_ADAMW),
+    OFFLOADED[3]: _zero_offload,
     SPARSE[0]: _on_some_rows(peer(lambda params: torch.optim.SparseAdam(params, LR), clip=False)),
     SPARSE[1]: _on_some_rows(ours(_MASKED_ADAMW)),
     SPARSE[2]: _on_some_rows(ours(_clipped(_MASKED_ADAMW))),

@@ -170,6 +170,15 @@ def test_apollo_follows_its_authors_when_they_draw_its_numbers(basis, scale_type
         follow_each_other(tx, peer, compile, before=remember)
 
 
+@pytest.mark.parametrize("scale_type", ["channel", "tensor"])
+def test_apollo_moves_on_after_a_gradient_of_zeros(scale_type, planned):
+    run = Run(gx.apollo(0.1, 2, scale_type=scale_type), random_tree(0, shapes=MATRICES))
+    run.step(gradients(0, MATRICES)).step({name: torch.zeros(shape) for name, shape in MATRICES.items()})
+    before = run.snapshot()["params"]
+    after = run.step(gradients(1, MATRICES)).snapshot()["params"]
+    assert all((after[name] - before[name]).norm() > 0.05 for name in MATRICES)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("largest", [8192, 8])
 def test_kron_follows_kron_torch_when_that_draws_its_numbers(largest, compile):

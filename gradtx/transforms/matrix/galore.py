@@ -108,7 +108,7 @@ def apollo(
         if not state:
             return Output(grad * bias_correction)
         dim = (0, 1) if scale_type == "tensor" else int(grad.shape[0] >= grad.shape[1])
-        after, before, whole = (each.norm(dim=dim, keepdim=True) for each in (projected_update, projected_grad, grad))
+        after, before, whole = (_norms(each, dim) for each in (projected_update, projected_grad, grad))
         factor = after / (before + _TINY)
         size, last = (whole * factor).norm(), state["update_norm"]
         limit = torch.where(last > 0, (size / (last + _TINY) / _MOST_GROWTH).clamp(min=1), 1.0)
@@ -126,3 +126,11 @@ def apollo(
         scale_by_lr(lr),
         decay_moved_weights(weight_decay),
     )
+
+
+def _norms(matrix: Tensor, dim: int | tuple[int, int]) -> Tensor:
+    if dim == 1:
+        rows: Tensor = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
+        return rows
+    squares = matrix.square().sum(dim, keepdim=True)  # Down the columns, the CPU's `norm` is five times slower.
+    return torch.where(squares == 0, 0.0, safe_sqrt(squares))
